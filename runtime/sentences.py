@@ -1,0 +1,90 @@
+"""Split a caption into the sub-captions that the correctness judge rates."""
+
+import re
+from collections.abc import Iterator
+
+# A heading is dropped only if these words, none of which names a thing in a picture, are all that it holds.
+# A rule by length or by grammar would let a policy hide "## Two red buses" from the judge.
+_SECTION_WORDS = re.compile(
+    r"""\b(?:a|an|and|the|of|in|this|here|is|s|its|following|key|main|other|overall|general|additional|notable
+    |detailed|brief|visual|primary|secondary|central|final|image|picture|photo|photograph|caption|title|description
+    |overview|summary|introduction|conclusion|analysis|breakdown|interpretation|impression|observation|note|detail
+    |element|feature|subject|object|content|context|scene|setting|environment|surroundings|location|foreground
+    |background|midground|middle|ground|left|right|top|bottom|center|centre|side|section|composition|layout|framing
+    |perspective|focus|style|mood|atmosphere|tone|theme|lighting|colou?r|palette|scheme|texture|appearance|action
+    |activity|activities|position|pose|expression|clothing|attire|weather|text|information)s?\b
+    |图片|图像|画面|描述|概述|总结|详细|细节|整体|主要|主体|内容|元素|场景|环境|前景|背景|构图|色彩|颜色|光线|氛围|风格|[与和的]
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_HEADING = re.compile(r"#.*|(\*\*|__).*(\*\*|__)|.*[:：][*_]*")
+_UNDERLINE = re.compile(r"={3,}|-{3,}")
+_FENCE = re.compile(r"^(?:```|~~~)(?:markdown|md|text|plaintext|json)?$")
+_LIST_MARKERS = re.compile(r"(?:[>•●▪◦·]\s*|(?:[-*+–—]|\[[ xX]\]|\(?\d{1,2}[.)])(?:\s+|$)|（?\d{1,2}[、）]\s*)*+")
+_LINK = re.compile(r"!?\[([^\[\]]*+)\]\(https?://[^\s()\[\]]*+\)")
+_MARKUP = re.compile(r"^#++\s|\s#++$|`|~~|\*{2,}|(?<!\S)\*(?=\S)|(?<=\S)\*(?!\w)|(?<!\w)_++|(?<!_)_++(?!\w)")
+
+_SENTENCE_END = re.compile(r"""[。！？]++[”’」』）]*+|[.!?…]++["'”’)\]]*+""")
+_TITLE = re.compile(r"\b(?:Mr|Mrs|Ms|Prof|Mt|vs|cf|[eE]\.g|i\.e)$")
+_ABBREVIATION = re.compile(
+    r"(?:\b(?:[A-Z]|Dr|St|Jr|Sr|Ave|Rd|Blvd|Inc|Ltd|Co|Corp|Bros|Dept|Capt|Gen|Lt|Sgt|Rev|Ft|[Aa]pprox|[Ee]st|etc"
+    r"|ft|oz|lbs?|sq)|\b[A-Za-z]{1,2}\.[A-Za-z]|\d in)$"
+)
+_NUMBER_PREFIX = re.compile(r"\b(?:no|nos|fig|vol|ca?|pp?|jan|feb|mar|apr|aug|sept?|oct|nov|dec)$", re.IGNORECASE)
+_OPENER = re.compile(
+    r"\s?(?:The|An?|It|Its|There|This|These|They|Their|He|She|His|Her|In|On|At|To|Behind|Above|Below|Next|One|Two"
+    r"|Three|Some|Several)\s"
+)
+_CONTEXT = 12  # characters on each side of a full stop: enough for any word in the patterns above
+
+
+def split_sentences(text: str) -> list[str]:
+    """A caption's sentences and list items in order, without Markdown, bare headings or exact repeats."""
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    sentences = []
+    for line, following in zip(lines, [*lines[1:], ""], strict=False):
+        line = _without_list_markers(_FENCE.sub("", line))
+        is_heading = _HEADING.fullmatch(line) or _UNDERLINE.fullmatch(following)
+        line = _without_markup(line)
+        if is_heading and not _says_something(_SECTION_WORDS.sub("", line)):
+            continue
+        sentences += [_without_list_markers(sentence.strip()) for sentence in _sentences(line)]
+    return list(dict.fromkeys(filter(_says_something, sentences)))
+
+
+def _says_something(text: str) -> bool:
+    return any(character.isalnum() for character in text)
+
+
+def _without_list_markers(text: str) -> str:
+    markers = _LIST_MARKERS.match(text)
+    return text[markers.end() :] if markers else text
+
+
+def _without_markup(line: str) -> str:
+    line = _MARKUP.sub("", _LINK.sub(r"\1", line)).strip()
+    if line.startswith("|"):
+        line = ", ".join(cell.strip() for cell in line.split("|") if cell.strip())
+    return _without_list_markers(line)
+
+
+def _sentences(line: str) -> Iterator[str]:
+    start = 0
+    for stop in _SENTENCE_END.finditer(line):
+        before = line[max(0, stop.start() - _CONTEXT) : stop.start()]
+        if _ends_sentence(before, stop[0], line[stop.end() : stop.end() + _CONTEXT]):
+            yield line[start : stop.end()]
+            start = stop.end()
+    yield line[start:]
+
+
+def _ends_sentence(before: str, stop: str, after: str) -> bool:
+    if stop[0] in "。！？":
+        return not after.startswith(("的", "，", "、"))  # these continue a sentence after a quotation
+    if not after.startswith(" "):  # 3.5 and example.com go on, but "a dog.The cat" doesn't
+        return before[-1:].islower() and bool(_OPENER.match(after))
+    if stop != ".":
+        return not after[1:2].islower()  # a sign reads "Stop!" in red
+    if _TITLE.search(before) or (_NUMBER_PREFIX.search(before) and after[1:2].isdigit()):
+        return False
+    return not _ABBREVIATION.search(before) or bool(_OPENER.match(after))

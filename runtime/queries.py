@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"[-+]?\d+(\.0+)?")
 _LETTER = re.compile(r"[*(\[{<【]* ?([A-Za-z]) ?[*)\]}>】.:。]*")
 _LABEL = r"[(\[（]?([A-Za-z])(?:[)\]）、．：]|[.:](?=\s))"
 _LABELLED_TEXT = re.compile(rf"{_LABEL}\s*(.+)", re.DOTALL)
-_LABEL_STARTING_LINE = re.compile(rf"^[ \t]*+(?:[-*•][ \t]*+)?{_LABEL}", re.MULTILINE)
+_LABEL_STARTING_LINE = re.compile(rf"^[^\S\n]*+(?:[-–—*•][^\S\n]*+)?{_LABEL}", re.MULTILINE)
 _LABEL_WITHIN_LINE = re.compile(rf"(?<=[\s?？]){_LABEL}")
 
 
@@ -72,7 +72,7 @@ def parse_text(value: object, what: str) -> str:
         raise UserError(f"{what} is {reprlib.repr(value)}; write it as a string")
     if _SURROGATE.search(value):
         raise UserError(f"{what} holds a broken character; retype it, or save the file as UTF-8")
-    return value.replace("\r\n", "\n").strip()
+    return value.replace("\r\n", "\n").replace("\xa0", " ").strip()
 
 
 def _split_question(question: str) -> tuple[str, list[str]]:

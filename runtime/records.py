@@ -14,7 +14,7 @@ from runtime.errors import UserError
 
 MAX_ROW_CHARACTERS = 1_000_000
 
-_TOO_LONG = f"the row has over {MAX_ROW_CHARACTERS:,} characters; split it, and put each row on a line of its own"
+_TOO_LONG = f"the row has over {MAX_ROW_CHARACTERS:,} characters; shorten it, or split it into several rows"
 _PARQUET_BATCH_ROWS = 32
 _SPACE = re.compile(r"\s*")
 
@@ -107,9 +107,17 @@ def _parquet_records(path: Path) -> Iterator[Record]:
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
             batches = file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield Record(f"{path}:row {number}", row)
+                place = f"{path}:row {number}"
+                yield Record(place, row) if _characters(row) <= MAX_ROW_CHARACTERS else Record(place, problem=_TOO_LONG)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"{path}: damaged Parquet ({error}); download or write it again") from None
+
+
+def _characters(value: object) -> int:
+    """The length of all the text in a Parquet value. Embedded images don't count."""
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
 
 
 class _Decoder(json.JSONDecoder):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-# A heading is dropped only if these words, none of which names a thing in a picture, are all that it holds.
+# A heading is dropped only if it holds nothing but these words, which could head a section about any picture.
 # A rule by length or by grammar would let a policy hide "## Two red buses" from the judge.
 _SECTION_WORDS = re.compile(
     r"""\b(?:a|an|and|the|of|in|this|here|is|s|its|following|key|main|other|overall|general|additional|notable
@@ -12,7 +12,7 @@ _SECTION_WORDS = re.compile(
     |element|feature|subject|object|content|context|scene|setting|environment|surroundings|location|foreground
     |background|midground|middle|ground|left|right|top|bottom|center|centre|side|section|composition|layout|framing
     |perspective|focus|style|mood|atmosphere|tone|theme|lighting|colou?r|palette|scheme|texture|appearance|action
-    |activity|activities|position|pose|expression|clothing|attire|weather|text|information)s?\b
+    |activity|activities|position|pose|expression|clothing|attire|weather|information)s?\b
     |图片|图像|画面|描述|概述|总结|详细|细节|整体|主要|主体|内容|元素|场景|环境|前景|背景|构图|色彩|颜色|光线|氛围|风格|[与和的]
     """,
     re.IGNORECASE | re.VERBOSE,

@@ -1,0 +1,216 @@
+"""The two frozen judges.
+
+Each has the paper's style of question and one that small models can answer. All four come down to one engine call,
+the probabilities of a few candidate continuations, so no judge writes text and nothing is parsed.
+"""
+
+import dataclasses
+import string
+import sys
+import tomllib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from runtime.data import LETTERS, Query
+from runtime.engine import Engine
+from runtime.errors import UserError
+from runtime.example import captioned_examples
+from runtime.models import Prompt
+from runtime.pictures import Picture
+
+# What varies comes last, so that an engine reads the rest once.
+PROMPTS = {
+    "letter": (
+        "Below are a description of a picture and a question about that picture. Go by the description alone, and "
+        "reply with just the letter of the best option.\n\n"
+        "Description: {caption}\n\nQuestion: {question}\n{options}"
+    ),
+    "cloze": "Caption: {caption}\nQuestion: {question}\nAnswer:",
+    "look": "Reply with just the letter of the option that the picture supports.\n\nQuestion: {question}\n{options}",
+    "score": (
+        "Check a statement against this picture: each object, attribute and action that it names. Grade it on this "
+        "scale, and reply with just the digit.\n"
+        "1: what it describes isn't in the picture\n"
+        "2: the subject is there, but an important detail is wrong\n"
+        "3: it is partly right, and partly wrong or invented\n"
+        "4: it is right but for a small detail that can't be confirmed\n"
+        "5: all of it can be seen\n\n"
+        "Statement: {sub_caption}"
+    ),
+    "yesno": 'Is "{sub_caption}" true of this image? Answer yes or no.',
+}
+
+
+class Verdict(NamedTuple):
+    score: float  # in [0, 1]
+    cut: bool = False  # the text was shortened to fit the judge's context
+
+
+class CompletenessJudge(Protocol):
+    def answer(self, items: list[tuple[str, Query]]) -> list[Verdict]:
+        """For each caption and query: whether the caption alone leads to the right option."""
+
+
+class CorrectnessJudge(Protocol):
+    def rate(self, items: list[tuple[Picture, str]]) -> list[Verdict]:
+        """For each picture and sub-caption: how true the sub-caption is."""
+
+
+@dataclass(frozen=True)
+class Judges:
+    """Any objects with these methods can stand in for the models. A judge that is None isn't asked."""
+
+    completeness: CompletenessJudge | None = None
+    correctness: CorrectnessJudge | None = None
+
+
+@dataclass(frozen=True)
+class ModelCompletenessJudge:
+    """Weighs the options' letters (`letter`) or their own words (`cloze`)."""
+
+    engine: Engine
+    style: Literal["letter", "cloze"] = "letter"
+    soft: bool = False  # score the right option's probability, not whether it is the likeliest
+    prompts: dict[str, str] = dataclasses.field(default_factory=PROMPTS.copy)
+
+    def answer(self, items: list[tuple[str, Query]]) -> list[Verdict]:
+        queries = [query for _, query in items]
+
+        def prompt(i: int, caption: str) -> Prompt:
+            text = self.prompts[self.style].format(caption=caption, **_fields(queries[i]))
+            # After "Option" only a letter fits, whereas a free reply's "C" might be the start of "Cannot".
+            return Prompt(text, reply="Option") if self.style == "letter" else Prompt(text, chat=False)
+
+        candidates = [_letters(query) if self.style == "letter" else query.options for query in queries]
+        results = _choose(self.engine, prompt, [caption for caption, _ in items], candidates)
+        return [
+            Verdict(p[query.answer] if p and self.soft else _is_likeliest(p, query.answer), cut)
+            for query, (p, cut) in zip(queries, results, strict=True)
+        ]
+
+    def look(self, items: list[tuple[Picture, Query]]) -> list[float]:
+        """For each picture and query: 1 if the judge, shown the picture itself, picks the right letter."""
+        prompts = [Prompt(self.prompts["look"].format(**_fields(query)), picture, "Option") for picture, query in items]
+        results = self.engine.choose(prompts, [_letters(query) for _, query in items])
+        return [_is_likeliest(p, query.answer) for p, (_, query) in zip(results, items, strict=True)]
+
+
+@dataclass(frozen=True)
+class ModelCorrectnessJudge:
+    """Gives (E[s] − 1) / 4 over the five grades (`score`), or P(yes) (`yesno`)."""
+
+    engine: Engine
+    style: Literal["score", "yesno"] = "score"
+    prompts: dict[str, str] = dataclasses.field(default_factory=PROMPTS.copy)
+
+    def rate(self, items: list[tuple[Picture, str]]) -> list[Verdict]:
+        def prompt(i: int, sub_caption: str) -> Prompt:
+            return Prompt(self.prompts[self.style].format(sub_caption=sub_caption), items[i][0])
+
+        grades = ["1", "2", "3", "4", "5"] if self.style == "score" else ["No", "Yes"]
+        results = _choose(self.engine, prompt, [text for _, text in items], [grades] * len(items))
+        return [Verdict(float(np.dot(p, np.linspace(0, 1, len(grades)))) if p else 0.0, cut) for p, cut in results]
+
+
+def _fields(query: Query) -> dict[str, str]:
+    options = "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, query.options, strict=False))
+    return {"question": query.question, "options": options}
+
+
+def _letters(query: Query) -> list[str]:
+    return list(LETTERS[: len(query.options)])
+
+
+def _is_likeliest(probabilities: list[float] | None, option: int) -> float:
+    return float(probabilities is not None and np.argmax(probabilities) == option)
+
+
+def _choose(
+    engine: Engine, prompt: Callable[[int, str], Prompt], texts: list[str], candidates: Sequence[Sequence[str]]
+) -> list[tuple[list[float] | None, bool]]:
+    """Each item's probabilities, and whether its text was cut.
+
+    A text loses its last tenth until the prompt fits the judge's context. If it never does, the result is None.
+    """
+    results: dict[int, tuple[list[float] | None, bool]] = {}
+    pending = dict(enumerate(texts))
+    while pending:
+        answers = engine.choose([prompt(i, text) for i, text in pending.items()], [candidates[i] for i in pending])
+        results |= {i: (p, p is None or pending[i] != texts[i]) for i, p in zip(pending, answers, strict=True)}
+        pending = {i: text[: len(text) * 9 // 10] for i, text in pending.items() if text and results[i][0] is None}
+    return [results[i] for i in range(len(texts))]
+
+
+def rotate(query: Query, places: int) -> Query:
+    """The same query, with its first `places` options moved to the end."""
+    shift = places % len(query.options)
+    options = query.options[shift:] + query.options[:shift]
+    return Query(query.question, options, (query.answer - shift) % len(options))
+
+
+def read_prompts(path: Path | None) -> dict[str, str]:
+    """`PROMPTS`, with the entries of a TOML file in place of ours."""
+    if path is None:
+        return PROMPTS.copy()
+    try:
+        custom = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: can't read it as TOML in UTF-8: {error}") from error
+    for name, template in custom.items():
+        if name not in PROMPTS or not isinstance(template, str):
+            raise UserError(f"{path}: '{name}' isn't a prompt; give a string for any of {', '.join(PROMPTS)}")
+        if _slots(template) != (slots := _slots(PROMPTS[name])):
+            wanted = ", ".join(sorted(slots))
+            raise UserError(f"{path}: '{name}' must hold {wanted} and no other slot; write a literal brace twice")
+    return PROMPTS | custom
+
+
+def _slots(template: str) -> set[str]:
+    try:
+        parts = list(string.Formatter().parse(template))
+    except ValueError:
+        return set()
+    return {f"{{{name}{spec}{conversion or ''}}}" for _, name, spec, conversion in parts if name is not None}
+
+
+def probe(judges: Judges, load_picture: Callable[[Path], Picture]) -> dict[str, float]:
+    """Try the judges on the built-in example, where the truth is known."""
+    examples = captioned_examples()
+    figures = {}
+    if judges.completeness:
+        # The answer takes each place in turn, so that a favourite letter scores exactly chance.
+        items = [(caption, query) for example, caption in examples for query in example.queries[:4]]
+        items = [(caption, rotate(query, query.answer - i)) for i, (caption, query) in enumerate(items)]
+        figures["accuracy"] = np.mean([verdict.score for verdict in judges.completeness.answer(items)])
+    if judges.correctness:
+        pictures = [load_picture(example.image) for example, _ in examples]
+        pairs = [(picture, caption.split(". ")[0] + ".") for picture in pictures for _, caption in examples]
+        scores = np.reshape([verdict.score for verdict in judges.correctness.rate(pairs)], (len(pictures), -1))
+        true, false = scores.diagonal()[:, None], scores[~np.eye(len(scores), dtype=bool)]
+        figures["auc"] = np.mean((true > false) + (true == false) / 2)
+        figures["image_effect"] = np.ptp(scores, axis=0).max()
+    return {name: float(value) for name, value in figures.items()}
+
+
+def report_probe(figures: dict[str, float], completeness_name: str, correctness_name: str) -> None:
+    """Print the figures, and warn of a judge that is within about two standard errors of chance."""
+    print("Judge probe:", ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))
+    problems = []
+    if figures.get("accuracy", 1) < 0.43:
+        problems.append(
+            f"the completeness judge {completeness_name} scores {figures['accuracy']:.2f} on captions that state the "
+            "answer, where chance is 0.25. Use a larger one, or --completeness-style cloze."
+        )
+    if figures.get("image_effect", 1) < 1e-3:
+        problems.append(f"the correctness judge {correctness_name} doesn't see the image: all pictures rate the same.")
+    if figures.get("auc", 1) < 0.76:
+        problems.append(
+            f"the correctness judge {correctness_name} tells true sentences from false with an AUC of "
+            f"{figures['auc']:.2f}, where chance is 0.5. Use a larger one, or --correctness-style yesno."
+        )
+    for problem in problems:
+        print(f"warning: {problem}", file=sys.stderr)

@@ -1,0 +1,70 @@
+"""All that differs between model families. To add one, subclass `Family` and list it in `FAMILIES`."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Family:
+    """A text-only model, and the defaults for the others."""
+
+    vision_modules: tuple[str, ...] = ()  # the vision tower with its projector, as attributes of `model.model`
+    placeholders: tuple[str, ...] = ()  # tokens that stand for pixels, which must never be sampled
+    pixel_inputs: tuple[str, ...] = ()  # the processor's outputs that the vision tower reads
+    pixel_dim = 0  # the dimension along which several images' inputs are joined
+    position_axes = 1
+
+    def image_options(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
+        """Settings of the image processor that keep an image within `max_pixels`."""
+        return {}
+
+    def positions(self, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        """The positions `[axes, tokens]` of a prompt up to the end of its image."""
+        return torch.arange(inputs["input_ids"].shape[1])[None]
+
+    def join_features(self, outputs: list[Any]) -> Any:
+        """Join several images' results of `get_image_features` into what the model's forward takes."""
+        return SimpleNamespace(pooler_output=torch.cat([output.pooler_output for output in outputs]))
+
+
+class _QwenVL(Family):
+    vision_modules = ("visual",)
+    placeholders = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
+    pixel_inputs = ("pixel_values", "image_grid_thw")
+    position_axes = 3  # time, height and width
+
+    def image_options(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
+        # Despite their names, both edges are areas.
+        min_pixels = min(image_processor.size["shortest_edge"], max_pixels)
+        return {"size": {"shortest_edge": min_pixels, "longest_edge": max_pixels}}
+
+    def positions(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
+        positions, _ = model.model.get_rope_index(
+            inputs["input_ids"], inputs["mm_token_type_ids"], image_grid_thw=inputs["image_grid_thw"]
+        )
+        return positions[:, 0]
+
+    def join_features(self, outputs: list[Any]) -> Any:
+        levels = zip(*(output.get("deepstack_features", []) for output in outputs), strict=True)
+        return SimpleNamespace(
+            pooler_output=[output.pooler_output[0] for output in outputs],
+            deepstack_features=[[features[0] for features in level] for level in levels],
+        )
+
+
+class _SmolVLM(Family):
+    vision_modules = ("vision_model", "connector")
+    placeholders = ("<image>", "<fake_token_around_image>", "<global-img>")
+    pixel_inputs = ("pixel_values", "pixel_attention_mask")
+    pixel_dim = 1  # tiles
+
+    def image_options(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
+        tile = image_processor.max_image_size["longest_edge"]
+        tiles_across = max(1, min(math.isqrt(max_pixels), image_processor.size["longest_edge"]) // tile)
+        return {"do_image_splitting": tiles_across > 1, "size": {"longest_edge": tiles_across * tile}}
+
+
+FAMILIES: dict[str, Family] = {"qwen3_vl": _QwenVL(), "qwen2_5_vl": _QwenVL(), "idefics3": _SmolVLM()}

@@ -1,0 +1,109 @@
+"""Writes that survive a kill or a full disk: a file or folder is either the old one or the whole new one."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from runtime.errors import UserError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into a message."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"{path}: can't write: {error}. What was saved before is intact; "
+            "make room or fix the folder, then run the same command again"
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path. The file or folder made there takes `path`'s place once it is safely on disk."""
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _delete(scratch)
+            yield scratch
+            for each in [*(scratch.rglob("*") if scratch.is_dir() else []), scratch]:
+                _flush(each)
+            if path.is_dir():
+                remove_folder(path)
+            scratch.replace(path)
+            _flush(path.parent)
+    finally:
+        _delete(scratch)
+
+
+def remove_folder(path: Path) -> None:
+    """Rename it first, so that a half-deleted folder is never taken for a whole one."""
+    doomed = path.with_name(f".{path.name}.old.partial")
+    _delete(doomed)
+    shutil.rmtree(path.rename(doomed))
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: can't read it: {error}; restore the file, or use another --out") from error
+
+
+def append_lines(path: Path, records: list[dict[str, Any]]) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.writelines(map(_line, records))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_lines(path: Path, records: list[dict[str, Any]]) -> None:
+    write_text(path, "".join(map(_line, records)))
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The records of a log written here. A last line that was cut short is left out."""
+    records = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            records += [json.loads(line)] if line.strip() else []
+        except ValueError as error:
+            raise UserError(f"{path}:{number}: this line is damaged ({error}); repair or delete it") from error
+    return records
+
+
+def _line(record: dict[str, Any]) -> str:
+    """JSON has no NaN or infinity, so such a figure is written as null."""
+    finite = {
+        key: None if isinstance(each, float) and not math.isfinite(each) else each for key, each in record.items()
+    }
+    return json.dumps(finite, ensure_ascii=False) + "\n"
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.exists():
+        path.unlink()

@@ -1,0 +1,87 @@
+"""Start a command's ranks, and end them together, promptly and with one clear message."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import NoReturn
+
+from runtime.errors import UserError
+
+RENDEZVOUS = "CCCAPTION_RENDEZVOUS"  # names the file through which the ranks started here find each other
+
+
+def launch(work: Callable[[], None], processes: int, farewell: Callable[[], str]) -> None:
+    """Run `work` on `processes` ranks, each a copy of this command, unless a launcher has made this process a rank.
+
+    `farewell` words the message for a run that is cut short.
+    """
+    rank = int(os.environ.get("RANK", 0))
+    ranks: list[subprocess.Popen[bytes]] = []
+
+    def stop(reason: str, status: int) -> NoReturn:
+        for process in ranks:
+            process.kill()
+        for process in ranks:
+            process.wait()
+        _exit(f"\n{reason}. {farewell()}" if reason and rank == 0 else "", status)
+
+    def on_signal(number: int, _: FrameType | None) -> None:
+        stop(f"Stopped by {signal.Signals(number).name}", 128 + number)
+
+    signal.signal(signal.SIGINT, on_signal)
+    signal.signal(signal.SIGTERM, on_signal)
+    if "RANK" in os.environ or processes == 1:
+        _work_as_rank(work, rank)
+        return
+    store = os.path.join(tempfile.mkdtemp(prefix="cccaption-"), "store")
+    ranks.extend(_start_rank(each, processes, store) for each in range(processes))
+    while (statuses := [process.poll() for process in ranks]) != [0] * processes:
+        for each, status in enumerate(statuses):
+            if status:  # a rank that exits by itself has said why
+                stop(f"Rank {each} was killed by {signal.Signals(-status).name}" if status < 0 else "", 1)
+        time.sleep(0.1)
+
+
+def is_first_process() -> bool:
+    """True in one process of a job: the one that the user started, or another launcher's rank 0."""
+    return RENDEZVOUS not in os.environ and os.environ.get("RANK", "0") == "0"
+
+
+def _start_rank(rank: int, processes: int, store: str) -> subprocess.Popen[bytes]:
+    defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))}
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": processes}
+    environment = defaults | dict(os.environ) | {RENDEZVOUS: store} | {key: str(value) for key, value in place.items()}
+    # In a session of its own, a rank doesn't get the terminal's Ctrl-C. The launcher ends it.
+    command = [sys.executable, *sys.orig_argv[1:]]
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
+
+
+def _work_as_rank(work: Callable[[], None], rank: int) -> None:
+    if RENDEZVOUS in os.environ:
+        threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    try:
+        work()
+    except Exception as error:
+        if rank:  # if rank 0 has failed too, it says so first and the launcher ends this one
+            time.sleep(3)
+        _exit(f"error: {error}" if isinstance(error, UserError) else traceback.format_exc(), 1)
+
+
+def _exit_with_launcher() -> None:
+    """The launcher holds the other end of standard input, which closes however it dies."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def _exit(message: str, status: int) -> NoReturn:
+    """Leave without Python's clean-up, which can wait for ranks that will never answer. All writes are atomic."""
+    if message:
+        os.write(2, f"{message}\n".encode(errors="backslashreplace"))
+    os._exit(status)

@@ -1,0 +1,75 @@
+"""Settings for where and how a run executes, and the way from a command line to a settings object."""
+
+import argparse
+import dataclasses
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import tyro
+
+from runtime.errors import UserError
+
+_S = TypeVar("_S")
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """None of these alters the experiment, so all may change when a run resumes."""
+
+    data: Path | None = None  # training file (docs/data.md); without it, the built-in example runs
+    val_data: Path | None = None  # held-out file, scored before training, at intervals and at the end
+    out: Path = Path("runs/paper")  # run folder; the same command resumes in it
+    check: bool = False  # only validate the data and print its counts; loads no model
+    image_root: Path | None = None  # folder that image paths are relative to, if not the data file's
+    skip_bad_rows: bool = False  # leave out and count the rows that have problems
+    epochs: int = 20  # passes over the data
+    steps: int | None = None  # steps to train for, in place of --epochs
+    save_every: int = 10  # steps between checkpoints
+    keep_checkpoints: int = 2  # older ones are deleted
+    export_every: int = 0  # steps between models written to exports/; 0 for none
+    val_every: int = 20  # steps between scores of --val-data
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()  # where metrics go, besides metrics.jsonl
+    engine: Literal["vllm", "transformers"] | None = None  # by default vLLM on GPUs and transformers elsewhere
+    processes: int | None = None  # ranks to start; by default one for each visible GPU
+    micro_batch_tokens: int = 6400  # tokens in one forward pass; changes memory and speed, never the gradient
+    activation_checkpointing: bool = False  # recompute each layer in the backward pass, to save memory
+    cuda_graphs: bool = True  # let vLLM compile; without, it starts sooner and decodes more slowly
+    timeout_minutes: float = 120  # how long a rank waits for the others, so longer than the slowest rollout
+
+    def __post_init__(self) -> None:
+        self._require("at least 1", lambda x: x >= 1, "epochs", "steps", "save_every", "keep_checkpoints", "val_every")
+        self._require("at least 1", lambda x: x >= 1, "processes", "micro_batch_tokens")
+        self._require("at least 0", lambda x: x >= 0, "export_every")
+        self._require("above 0", lambda x: x > 0, "timeout_minutes")
+
+    def _require(self, rule: str, holds: Callable[[float], bool], *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not (math.isfinite(value) and holds(value)):
+                raise UserError(f"{flag(name)} must be {rule}, not {value}")
+
+    def experiment(self) -> dict[str, Any]:
+        """The settings that a subclass adds, which a resumed run must keep."""
+        free = {field.name for field in dataclasses.fields(RunSettings)} | {"preset"}
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_flags(defaults_for: Callable[[str | None, bool], _S], description: str) -> _S:
+    """Read the command line over the defaults that `defaults_for(preset, has_data)` gives."""
+    for stream in (sys.stdout, sys.stderr):  # captions may hold any character, and a terminal may not
+        getattr(stream, "reconfigure", dict)(errors="backslashreplace")
+    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    first.add_argument("--preset")
+    first.add_argument("--data")
+    first.add_argument("-h", "--help", action="store_true")
+    known, _ = first.parse_known_args()
+    defaults = defaults_for(known.preset, known.data is not None or known.help)
+    return tyro.cli(type(defaults), default=defaults, description=description)

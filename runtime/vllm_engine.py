@@ -1,0 +1,153 @@
+"""The engine for GPUs: vLLM inside the trainer's process, a whole copy on each rank.
+
+Every rank must build its engines in the same order and keep them until it exits: collecting one tears down the
+process group.
+"""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runtime.engine import Engine, Request
+from runtime.errors import UserError
+from runtime.memory import PREFILL_TOKENS, Budget
+from runtime.models import ModelSpec
+from runtime.pictures import Picture
+
+_ALIVE: list[Any] = []
+_NEVER = -1e9  # a logit bias; a true infinity would turn into NaN
+
+
+def _import_vllm() -> Any:
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # or vLLM probes an outside address to learn its own
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    import vllm
+
+    return vllm
+
+
+class VllmEngine(Engine):
+    def __init__(
+        self, spec: ModelSpec, context: int, dtype: torch.dtype, budget: Budget | None = None, cuda_graphs: bool = True
+    ) -> None:
+        """`budget` is the engine's part of a GPU. Without one, it runs on the CPU."""
+        super().__init__(spec, context, dtype)
+        self._vllm = _import_vllm()
+        options: dict[str, Any] = {
+            # vLLM wants this share free at start-up even though the cache's size is given.
+            "gpu_memory_utilization": budget.share if budget else 0.05,
+            "kv_cache_memory_bytes": budget.cache_bytes if budget else 2**29,
+            "max_num_seqs": 512 if budget else 16,
+            "max_num_batched_tokens": max(PREFILL_TOKENS, self.context) if budget else self.context,
+            "enforce_eager": not (budget and cuda_graphs),
+        }
+        if spec.sees:
+            options |= {
+                "limit_mm_per_prompt": {"image": 1, "video": 0},
+                "mm_processor_kwargs": spec.image_options,
+                "mm_processor_cache_gb": 0,  # each picture keeps its own, and another thread can then prepare it
+            }
+        self._llm = self._vllm.LLM(
+            spec.name,
+            dtype=dtype,
+            max_model_len=self.context,
+            distributed_executor_backend="external_launcher",
+            load_format="safetensors",
+            enable_prefix_caching=True,
+            generation_config="vllm",  # not the model's top-k or repetition penalty
+            logprobs_mode="processed_logprobs",  # after the temperature, as the trainer's are
+            seed=0,
+            **options,
+        )
+        _ALIVE.append(self._llm)
+
+    def prepare(self, picture: Picture) -> None:
+        self._head(picture)
+
+    def _head(self, picture: Picture) -> dict[str, Any]:
+        """vLLM's input for a prompt up to the end of its image. All requests about the picture extend this one."""
+
+        def render() -> dict[str, Any]:
+            prompt = {"prompt_token_ids": self.spec.unexpanded_head(), "multi_modal_data": {"image": picture.image}}
+            (head,) = self._llm.renderer.render_cmpl([prompt])
+            if head["prompt_token_ids"] != self.spec.image_inputs(picture)["input_ids"][0].tolist():
+                raise UserError(
+                    f"{picture.path}: vLLM and transformers turn this image into different tokens for "
+                    f"{self.spec.name}; install the versions that pyproject.toml names, or use --engine transformers"
+                )
+            return head
+
+        return picture.cached(("vllm", self.spec.name, self.spec.max_pixels, self.dtype), render)
+
+    def _run(self, jobs: list[tuple[Picture | None, list[int], dict[str, Any]]]) -> list[Any]:
+        """Hand vLLM every job at once, and return their outputs in order."""
+        engine = self._llm.llm_engine
+        final_only = self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY
+        for i, (picture, ids, options) in enumerate(jobs):
+            head = {"type": "token"} if picture is None else self._head(picture)
+            params = self._vllm.SamplingParams(detokenize=False, ignore_eos=True, output_kind=final_only, **options)
+            engine.add_request(str(i), head | {"prompt_token_ids": ids}, params)
+        outputs = {}
+        while engine.has_unfinished_requests():
+            outputs.update({int(output.request_id): output for output in engine.step()})
+        return [outputs[i] for i in range(len(jobs))]
+
+    def _sample(
+        self, requests: list[Request], max_new_tokens: int, temperature: float
+    ) -> list[tuple[list[int], list[float]]]:
+        options = {
+            "max_tokens": max_new_tokens,
+            "temperature": temperature,
+            "logprobs": 0,
+            "stop_token_ids": self.spec.stop_ids,
+            "logit_bias": dict.fromkeys(self.spec.banned_ids, _NEVER),
+        }
+        # One job for each sample: with n > 1, vLLM counts up from the seed, and neighbouring seeds overlap.
+        jobs = [(each.picture, each.context, options | {"seed": seed}) for each in requests for seed in each.seeds]
+        samples = [output.outputs[0] for output in self._run(jobs)]
+        return [(list(sample.token_ids), _pick(sample.logprobs, sample.token_ids)) for sample in samples]
+
+    def _score(self, requests: list[Request]) -> list[list[float]]:
+        one_token = [all(len(tokens) == 1 for tokens in request.candidates) for request in requests]
+        jobs: list[tuple[Picture | None, list[int], dict[str, Any]]] = []
+        for request, simple in zip(requests, one_token, strict=True):
+            if simple:
+                ids = sorted({tokens[0] for tokens in request.candidates})
+                jobs.append((request.picture, request.context, {"max_tokens": 1, "logprob_token_ids": ids}))
+            else:  # prompt log-probs skip the prefix cache, so they are the last resort
+                options = {"max_tokens": 1, "prompt_logprobs": 0}
+                jobs += [(request.picture, request.context + tokens, options) for tokens in request.candidates]
+        outputs = iter(self._run(jobs))
+        scores = []
+        for request, simple in zip(requests, one_token, strict=True):
+            if simple:
+                (first,) = next(outputs).outputs[0].logprobs
+                scores.append([first[tokens[0]].logprob for tokens in request.candidates])
+            else:
+                start = len(request.context)
+                scores.append([sum(_pick(next(outputs).prompt_logprobs[start:], each)) for each in request.candidates])
+        return scores
+
+    def _load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which holds results of the old weights")
+        self._llm.llm_engine.reset_encoder_cache()
+
+    def _weights(self) -> Iterator[Tensor]:
+        (model,) = self._llm.apply_model(lambda model: model)
+        yield from model.parameters()
+        for layer in model.modules():
+            # On a CPU, vLLM moves a linear layer's weight into a kernel. The identity matrix reads it back.
+            if hasattr(layer, "cpu_linear") and layer.weight.numel() == 0:
+                yield layer.cpu_linear(torch.eye(layer.input_size, dtype=self.dtype), layer.weight, None)
+
+
+def _pick(logprobs: list[dict[int, Any]], tokens: list[int]) -> list[float]:
+    return [step[token].logprob for step, token in zip(logprobs, tokens, strict=True)]

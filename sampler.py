@@ -1,0 +1,71 @@
+"""Dynamic query sampling: ask more often the queries on which a group's captions disagree.
+
+Each query has a contribution c. The supplement draws a query with probability c / Σc, which gives one query on
+average, while the paper trains with five. Here the probabilities sum to k, and k = 1 is the supplement's formula.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from judges import ModelCompletenessJudge, rotate
+from runtime.loader import Item
+from runtime.seeds import random_stream
+
+CONTRIBUTION_FLOOR = 0.1  # most queries start near 0, and would otherwise never be drawn
+
+
+def inclusion_probabilities(contributions: ArrayLike, k: int) -> np.ndarray:
+    """p = min(1, s·c), with s such that Σp = min(k, n). `[n]` positive contributions to `[n]`."""
+    c = np.asarray(contributions, dtype=float)
+    p = np.ones_like(c)
+    uncapped = np.ones(len(c), dtype=bool)
+    while uncapped.any():
+        p[uncapped] = c[uncapped] / c[uncapped].sum() * (k - np.sum(~uncapped))
+        if p.max() <= 1:
+            break
+        uncapped &= p < 1
+        p = p.clip(max=1)
+    return p
+
+
+def initial_contributions(outcomes: ArrayLike) -> np.ndarray:
+    """c = max(floor, the failure rate). `[m, n]` outcomes of m tries at n queries to `[n]`."""
+    return np.maximum(CONTRIBUTION_FLOOR, 1 - np.mean(outcomes, axis=0))
+
+
+def tries_on_images(judge: ModelCompletenessJudge, items: list[Item], m: int) -> list[np.ndarray]:
+    """The supplement's start: the judge sees the image, and a try is one rotation of the options. `[m, n]` each."""
+    asked = [(item.picture, rotate(query, i)) for item in items for i in range(m) for query in item.example.queries]
+    right = iter(judge.look(asked))
+    return [np.array([[next(right) for _ in item.example.queries] for _ in range(m)]) for item in items]
+
+
+class QuerySampler:
+    """The contributions of all examples' queries, in one flat array that starts uniform."""
+
+    def __init__(self, query_counts: Sequence[int], k: int, variance_weight: float, seed: int) -> None:
+        self.k, self.variance_weight, self.seed = k, variance_weight, seed
+        self._starts = np.cumsum([0, *query_counts])
+        self.contributions = np.ones(self._starts[-1])
+
+    def of(self, example: int) -> np.ndarray:
+        """A view of one example's contributions."""
+        return self.contributions[self._starts[example] : self._starts[example + 1]]
+
+    def draw(self, example: int, epoch: int) -> list[int]:
+        """The indices of the queries to ask: a Bernoulli trial for each, and never none."""
+        c, random = self.of(example), random_stream(self.seed, "queries", epoch, example)
+        drawn = np.flatnonzero(random.random(len(c)) < inclusion_probabilities(c, self.k))
+        return drawn.tolist() or [int(random.choice(len(c), p=c / c.sum()))]
+
+    def update(self, example: int, queries: list[int], outcomes: ArrayLike) -> None:
+        """c += λ·Var(outcomes), the population variance over a group. `outcomes` is `[G, queries]`.
+
+        The paper adds this at the end of each epoch. An example is drawn once an epoch, so adding it now is the same.
+        """
+        self.of(example)[queries] += self.variance_weight * np.var(outcomes, axis=0)
+
+    def spread(self) -> dict[str, float]:
+        return {"contribution_mean": self.contributions.mean(), "contribution_std": self.contributions.std()}

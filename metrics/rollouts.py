@@ -51,7 +51,8 @@ def before_and_after(run_folder: Path) -> str:
         if old["image"] == new["image"]:
             text.append(old["image"])
             for label, caption in (("before", old["captions"][0]), ("after", new["captions"][0])):
-                line = f"  {label:6} {caption['reward']:.2f}  {' '.join(caption['text'].split())[:600]}"
+                words = "".join(each if each.isprintable() else " " for each in caption["text"]).split()
+                line = f"  {label:6} {caption['reward']:.2f}  {' '.join(words)[:600]}"
                 text.append(textwrap.fill(line, 110, subsequent_indent=" " * 15))
     text += ["", f"before (step {first['step']}): {brief(first)}", f"after (step {last['step']}): {brief(last)}"]
     return "\n".join(text)

@@ -21,7 +21,8 @@ _ALIVE: list[Any] = []
 _NEVER = -1e9  # a logit bias; a true infinity would turn into NaN
 
 
-def _import_vllm() -> Any:
+def import_vllm() -> Any:
+    """vLLM, kept inside this process and off the network."""
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # or vLLM probes an outside address to learn its own
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -38,13 +39,14 @@ class VllmEngine(Engine):
     ) -> None:
         """`budget` is the engine's part of a GPU. Without one, it runs on the CPU."""
         super().__init__(spec, context, dtype)
-        self._vllm = _import_vllm()
+        self._vllm = import_vllm()
         options: dict[str, Any] = {
             # vLLM wants this share free at start-up even though the cache's size is given.
             "gpu_memory_utilization": budget.share if budget else 0.05,
             "kv_cache_memory_bytes": budget.cache_bytes if budget else 2**29,
             "max_num_seqs": 512 if budget else 16,
-            "max_num_batched_tokens": max(PREFILL_TOKENS, self.context) if budget else self.context,
+            "max_num_batched_tokens": max(PREFILL_TOKENS if budget else 1024, self.context),
+            "enable_chunked_prefill": budget is not None,  # on a CPU, a seeded request that is split crashes vLLM
             "enforce_eager": not (budget and cuda_graphs),
         }
         if spec.sees:

@@ -29,7 +29,7 @@ PROMPTS = {
         "reply with just the letter of the best option.\n\n"
         "Description: {caption}\n\nQuestion: {question}\n{options}"
     ),
-    "cloze": "Caption: {caption}\nQuestion: {question}\nAnswer:",
+    "cloze": "{caption}\n\nQuestion: {question}\nShort answer:",
     "look": "Reply with just the letter of the option that the picture supports.\n\nQuestion: {question}\n{options}",
     "score": (
         "Check a statement against this picture: each object, attribute and action that it names. Grade it on this "

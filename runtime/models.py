@@ -1,6 +1,7 @@
 """A model without its weights: its configuration, and the way from text and pictures to tokens and back."""
 
 import copy
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from PIL import Image
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from runtime.errors import UserError
@@ -32,6 +34,7 @@ class ModelSpec:
 
     def __init__(self, name: str, max_pixels: int = 1024**2) -> None:
         self.name, self.max_pixels = name, max_pixels
+        logging.getLogger("transformers.configuration_utils").setLevel(logging.ERROR)  # of a pad id that isn't used
         try:
             self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self.family = _family(name, self.config)
@@ -61,11 +64,14 @@ class ModelSpec:
         """The model with its weights, on the CPU and with dropout off. Only safetensors are read."""
         transformers.utils.logging.disable_progress_bar()
         try:
-            return self._auto_class().from_pretrained(
-                self.name, dtype=dtype, attn_implementation="sdpa", use_safetensors=True
+            model, found = self._auto_class().from_pretrained(
+                self.name, dtype=dtype, attn_implementation="sdpa", use_safetensors=True, output_loading_info=True
             )
-        except OSError as error:
+        except (OSError, SafetensorError) as error:
             raise UserError(f"{self.name}: can't load its weights, which must be safetensors. {error}") from error
+        if missing := sorted(found["missing_keys"]):
+            raise UserError(f"{self.name}: its files lack {len(missing)} weights, such as {missing[0]}; fetch it again")
+        return model
 
     def count_parameters(self) -> int:
         with torch.device("meta"):

@@ -22,7 +22,7 @@ class _Root(nn.Module):
         self.spec, self.model, self.reuse_features = spec, model, reuse_features
 
     def forward(self, batch: Batch, readout: Readout) -> Tensor:
-        return packed_forward(self.spec, self.model, batch, readout, self.reuse_features)
+        return packed_forward(self.spec, self.model, batch, readout, self.reuse_features).clone()  # FSDP shuns views
 
 
 class Policy:

@@ -4,6 +4,7 @@ Every rank must build its engines in the same order and keep them until it exits
 process group.
 """
 
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +31,9 @@ def import_vllm() -> Any:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     import vllm
 
+    # These warn at every sync of buffers that it rightly leaves alone, and at every image of the CPU's threads.
+    for name in ("vllm.model_executor.model_loader.reload.layerwise", "vllm.v1.worker.cpu_worker"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     return vllm
 
 

@@ -1,70 +1,163 @@
-"""report.html: one offline page of curves, and captions beside their pictures."""
+"""report.html: one offline page of figures, tables, and captions beside their pictures."""
 
 import base64
 import io
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
+from metrics.compare import Comparison
+from metrics.items import Item
+from metrics.plots import trade_offs, training_curves
+from metrics.results import shown_images
+from metrics.tables import table
 from runtime.errors import UserError
 from runtime.files import read_json, read_lines, write_text
 from runtime.images import load_image
 
-_CURVES = ("reward", "completeness", "correctness", "length", "truncated", "kl")
 _SHOWN_GROUPS = 8
+_SHOWN_SCORES = 3
+_DOUBT = 0.5  # a training judge's score below this marks a sentence as doubted, or a question as missed
+_LONGEST_MARK = 1000  # characters
+
+
+@dataclass(frozen=True)
+class Text:
+    """A caption, and what was found in it."""
+
+    label: str
+    caption: str | None
+    figures: dict[str, str]
+    doubted: list[str]
+    missed: list[str]
+
+
+@dataclass(frozen=True)
+class Card:
+    """A picture beside its captions."""
+
+    title: str
+    picture: bytes | None  # JPEG
+    texts: list[Text]
 
 
 def write_training_report(folder: Path) -> None:
     steps, validations, rollouts = (
         read_lines(folder / f"{name}.jsonl") for name in ("metrics", "validation", "rollouts")
     )
-    sections = {"Sampled during training": rollouts[:: -max(1, len(rollouts) // _SHOWN_GROUPS)][::-1]}
+    sections = {}
     if len(validations) > 1:
-        pairs = zip(
-            *(
-                [group | {"step": line["step"]} for group in line["groups"]]
-                for line in (validations[0], validations[-1])
-            ),
-            strict=False,
-        )
-        sections = {"Validation, first and last": [group for pair in pairs for group in pair]} | sections
-    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    page = environment.get_template("report.html").render(
+        first, last = validations[0], validations[-1]
+        sections["Validation, first and last"] = [
+            _group_card([old | {"step": first["step"]}, new | {"step": last["step"]}])
+            for old, new in zip(first["groups"], last["groups"], strict=False)
+            if old["image"] == new["image"]
+        ]
+    sampled = rollouts[:: -max(1, len(rollouts) // _SHOWN_GROUPS)][::-1]
+    sections["Sampled during training"] = [_group_card([group]) for group in sampled]
+    settings = read_json(folder / "config.json")["settings"]
+    write_page(
+        folder / "report.html",
         title=folder.resolve().name,
-        settings=read_json(folder / "config.json")["settings"],
-        curves=_curves(steps, validations),
+        lead=f"{settings['policy']}, α = {settings['alpha']}. Scores are the judges' own. A sentence is doubted, or a "
+        f"question missed, when its score is below {_DOUBT}.",
+        figure=("Rewards, length, truncation and KL by step", training_curves(steps, validations)),
         sections=sections,
-        thumbnail=_thumbnail,
+        settings=settings,
     )
-    write_text(folder / "report.html", page)
 
 
-def _curves(steps: list[dict[str, Any]], validations: list[dict[str, Any]]) -> str:
-    figure = Figure(figsize=(11, 5), layout="constrained")
-    for axes, key in zip(figure.subplots(2, 3).flat, _CURVES, strict=True):
-        for label, lines, style in (("training", steps, ".-"), ("validation", validations, "o--")):
-            if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
-                axes.plot(*zip(*points, strict=True), style, label=label)
-        axes.set(title=key if axes.lines else f"{key} (not measured)", xlabel="step")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
-    figure.axes[0].legend()
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=130)
-    return _data_url("png", buffer)
+def write_evaluation_report(folder: Path, comparisons: Sequence[Comparison], most_images: int) -> None:
+    """The page of one result, or of several side by side."""
+    sections = {}
+    for each in comparisons:
+        texts = defaultdict[tuple[str, str], list[Text]](list)
+        for result in each.results:
+            for item in result.items:
+                texts[item.dataset, item.image].append(_item_text(result.name, item))
+        cards = []
+        for item in shown_images(each.results[0].items, most_images):
+            copy = next(
+                (path.read_bytes() for result in each.results if (path := result.picture(item)).is_file()), None
+            )
+            cards.append(Card(f"{item.dataset}: {item.image}", copy, texts[item.dataset, item.image]))
+        sections[f"{each.command}: {len(cards):,} of {len(texts):,} images"] = cards
+    plot = trade_offs(comparisons) if len(comparisons[0].results) > 1 else None
+    write_page(
+        folder / "report.html",
+        title=" · ".join(dict.fromkeys(result.name for each in comparisons for result in each.results)),
+        lead="Marked text is what the metric doubts. A judge can be wrong, so check it against the picture.",
+        figure=plot and ("Correctness against coverage", plot),
+        tables=list(map(table, comparisons)),
+        sections=sections,
+        settings={
+            f"{each.command} {key}": value for each in comparisons for key, value in each.results[0].judge.items()
+        },
+    )
 
 
-def _thumbnail(path: str) -> str:
-    """Empty if the picture has gone since it was used."""
+def write_page(path: Path, **content: Any) -> None:
+    """Fill the template, which escapes all text: `title`, `lead`, `figure`, `tables`, `sections` and `settings`."""
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    write_text(path, environment.get_template("report.html").render(mark=mark, **content))
+
+
+def thumbnail(path: str | Path) -> bytes | None:
+    """None if the picture isn't there or can't be read."""
     try:
         image = load_image(path)
     except UserError:
-        return ""
-    image.thumbnail((360, 360))
-    image.save(buffer := io.BytesIO(), "JPEG")
-    return _data_url("jpeg", buffer)
+        return None
+    image.thumbnail((420, 420))
+    image.save(buffer := io.BytesIO(), "JPEG", quality=80)
+    return buffer.getvalue()
 
 
-def _data_url(kind: str, buffer: io.BytesIO) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+def mark(caption: str, doubted: Sequence[str]) -> tuple[list[tuple[str, bool]], list[str]]:
+    """The caption in stretches, each marked or not, and the doubted claims that aren't its own words."""
+    marked, elsewhere = [False] * len(caption), []
+    for claim in dict.fromkeys(doubted):
+        # A sub-caption has lost its Markdown and line breaks.
+        words = [re.escape(word) for word in re.findall(r"\w+|[^\w\s*`]", claim.replace("_", " "))]
+        pattern = r"(?<![A-Za-z0-9])" + r"[\s*_`]*+".join(words) + r"(?![A-Za-z0-9])"
+        found = list(re.finditer(pattern, caption, re.IGNORECASE)) if words and len(claim) <= _LONGEST_MARK else []
+        elsewhere += [] if found else [claim]
+        for each in found:
+            marked[each.start() : each.end()] = [True] * len(each[0])
+    runs = itertools.groupby(zip(caption, marked, strict=True), key=lambda pair: pair[1])
+    return [("".join(character for character, _ in run), is_marked) for is_marked, run in runs], elsewhere
+
+
+def _group_card(groups: list[dict[str, Any]]) -> Card:
+    texts = []
+    for group in groups:
+        for caption in sorted(group["captions"], key=lambda caption: -caption["reward"]):
+            figures = {
+                key: f"{caption[key]:.2f}"
+                for key in ("reward", "completeness", "correctness")
+                if caption[key] is not None
+            }
+            figures["tokens"] = f"{caption['length']}{', truncated' if caption['truncated'] else ''}"
+            doubted = [part["text"] for part in caption["sub_captions"] if part["score"] < _DOUBT]
+            answers = zip(group["queries"], caption["answers"], strict=False)
+            missed = [f"{query['question']} ({query['answer']})" for query, score in answers if score < _DOUBT]
+            texts.append(Text(f"step {group['step']}", caption["text"], figures, doubted, missed))
+    return Card(groups[0]["image"], thumbnail(groups[0]["path"]), texts)
+
+
+def _item_text(name: str, item: Item) -> Text:
+    scores = [(key, ratio) for key, ratio in item.ratios.items() if key != "length"][:_SHOWN_SCORES]
+    figures = {key: f"{100 * top / bottom:.0f}" if bottom else "not scored" for key, (top, bottom) in scores}
+    if "length" in item.ratios:
+        figures["words"] = f"{item.ratios['length'][0]:.0f}{', truncated' if item.truncated else ''}"
+    if item.unparsed:
+        figures["unparsed"] = str(len(item.unparsed))
+    return Text(name, item.caption, figures, item.doubted, item.missed)

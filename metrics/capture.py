@@ -1,0 +1,151 @@
+"""CAPTURE (Dong et al., 2024): a caption's objects, attributes and relations, matched with a reference's."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from metrics.intervals import harmonic_mean
+from metrics.items import Item, scored
+from metrics.scene_graphs import normalise, parse_texts
+from metrics.wordnet import WordNet
+from runtime.captions import Case
+from runtime.chat_models import ChatModels
+from runtime.errors import UserError
+from runtime.extras import import_extra
+from runtime.references import SceneGraph
+
+WEIGHTS = {"objects": 5, "attributes": 5, "relations": 2}
+
+Concept = tuple[str, ...]  # one slot, or a relation's three
+Synonyms = Callable[[str], frozenset[str]]
+Embed = Callable[[list[str]], np.ndarray]  # to rows of unit length
+
+_LEAST_OBJECTS = 10
+_WEAK_MATCH = 0.5  # for the report alone
+
+
+@dataclass(frozen=True)
+class Match:
+    """The credit of each concept on either side: 1 for a hard match, and else its best cosine with a leftover."""
+
+    candidates: list[tuple[Concept, float]]
+    references: list[tuple[Concept, float]]
+
+    @property
+    def precision(self) -> float:
+        return sum(credit for _, credit in self.candidates) / max(1, len(self.candidates))
+
+    @property
+    def recall(self) -> float:
+        return sum(credit for _, credit in self.references) / max(1, len(self.references))
+
+    @property
+    def f1(self) -> float:
+        return float(harmonic_mean(self.precision, self.recall))
+
+
+def match(candidates: Sequence[Concept], references: Sequence[Concept], synonyms: Synonyms, embed: Embed) -> Match:
+    """Match exactly, then by synonym, both one to one, and then softly. The order of the input doesn't matter."""
+    exact = Counter(candidates) & Counter(references)
+    ours, theirs = (sorted((Counter(side) - exact).elements()) for side in (candidates, references))
+    our_credit, their_credit = np.zeros(len(ours)), np.zeros(len(theirs))
+    if ours and theirs:
+        alike = np.array(
+            [
+                [all(a == b or synonyms(a) & synonyms(b) for a, b in zip(x, y, strict=True)) for y in theirs]
+                for x in ours
+            ]
+        )
+        rows, columns = import_extra("scipy.optimize").linear_sum_assignment(alike, maximize=True)
+        our_credit[rows] = their_credit[columns] = alike[rows, columns]
+        rows, columns = np.flatnonzero(our_credit == 0), np.flatnonzero(their_credit == 0)
+        if len(rows) and len(columns):
+            cosines = embed([" ".join(ours[i]) for i in rows]) @ embed([" ".join(theirs[i]) for i in columns]).T
+            our_credit[rows], their_credit[columns] = cosines.max(axis=1).clip(0, 1), cosines.max(axis=0).clip(0, 1)
+    shared = [(concept, 1.0) for concept in sorted(exact.elements())]
+    return Match(
+        shared + list(zip(ours, our_credit.tolist(), strict=True)),
+        shared + list(zip(theirs, their_credit.tolist(), strict=True)),
+    )
+
+
+def match_graphs(candidate: SceneGraph, reference: SceneGraph, synonyms: Synonyms, embed: Embed) -> dict[str, Match]:
+    ours, theirs = _concepts(candidate), _concepts(reference)
+    return {kind: match(ours[kind], theirs[kind], synonyms, embed) for kind in WEIGHTS}
+
+
+def capture_scores(matches: dict[str, Match]) -> dict[str, float]:
+    """CAPTURE = (5 F_obj + 5 F_attr + 2 F_rel) / 12. Correctness and coverage weigh the three kinds equally."""
+    return {
+        "capture": sum(WEIGHTS[kind] * each.f1 for kind, each in matches.items()) / sum(WEIGHTS.values()),
+        "correctness": sum(each.precision for each in matches.values()) / len(matches),
+        "coverage": sum(each.recall for each in matches.values()) / len(matches),
+    } | {f"{kind}_{name}": getattr(matches[kind], name) for kind in matches for name in ("precision", "recall", "f1")}
+
+
+def is_rich(graph: SceneGraph) -> bool:
+    """The caption-length study's filter on a normalised Visual Genome graph."""
+    return len(graph.objects) >= _LEAST_OBJECTS and bool(graph.attributes and graph.relations)
+
+
+def capture(
+    cases: Sequence[Case], models: ChatModels, parser: str, factual: bool, wordnet: WordNet, embedder: str
+) -> list[Item]:
+    """Score against an image's scene graph, or else against each of its descriptions and average."""
+    texts = [[case.caption.text, *([] if case.reference.graph else case.reference.descriptions)] for case in cases]
+    distinct = list(dict.fromkeys(text for each in texts for text in each))
+    parsed = dict(zip(distinct, parse_texts(distinct, models, parser, factual, wordnet), strict=True))
+    models.unload()
+    embed = load_embedder(embedder)
+
+    items = []
+    for case, own in zip(cases, texts, strict=True):
+        # A text none of whose sentences could be parsed has no graph, which is not the same as an empty one.
+        graphs = [
+            None if replies and all(r.problem for r in replies) else graph
+            for graph, replies in (parsed[t] for t in own)
+        ]
+        truths = [normalise(case.reference.graph, wordnet)] if case.reference.graph else list(filter(None, graphs[1:]))
+        replies = [reply for text in own for reply in parsed[text][1]]
+        if graphs[0] is None or not truths:
+            items.append(scored(case, {"capture": (0, 0)}, replies))
+            continue
+        matches = [match_graphs(graphs[0], truth, wordnet.synonyms, embed) for truth in truths]
+        scores = list(map(capture_scores, matches))
+        ratios = {name: (sum(each[name] for each in scores) / len(scores), 1.0) for name in scores[0]}
+        doubted = set.intersection(*(_weak(c for each in m.values() for c in each.candidates) for m in matches))
+        missed = set.union(*(_weak(m["objects"].references) for m in matches))
+        details = {kind: sorted(getattr(graphs[0], kind)) for kind in WEIGHTS}
+        items.append(scored(case, ratios, replies, doubted=sorted(doubted), missed=sorted(missed), details=details))
+    return items
+
+
+def load_embedder(name: str) -> Embed:
+    """A sentence-transformers model that embeds each phrase once."""
+    try:
+        model = import_extra("sentence_transformers").SentenceTransformer(name, model_kwargs={"use_safetensors": True})
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name}: can't load this embedder; check its name or folder. {error}") from error
+    known: dict[str, np.ndarray] = {}
+
+    def embed(phrases: list[str]) -> np.ndarray:
+        if new := sorted(set(phrases) - known.keys()):
+            known.update(zip(new, model.encode(new, normalize_embeddings=True, show_progress_bar=False), strict=True))
+        return np.array([known[phrase] for phrase in phrases])
+
+    return embed
+
+
+def _concepts(graph: SceneGraph) -> dict[str, Sequence[Concept]]:
+    """An attribute is matched without its object, so "red" stands here once for each red thing."""
+    return {
+        "objects": [(name,) for name in graph.objects],
+        "attributes": [(attribute,) for _, attribute in graph.attributes],
+        "relations": list(graph.relations),
+    }
+
+
+def _weak(credits: Iterable[tuple[Concept, float]]) -> set[str]:
+    return {" ".join(concept) for concept, credit in credits if credit < _WEAK_MATCH}

@@ -1,0 +1,78 @@
+"""CHAIR (Rohrbach et al., 2018): objects that a caption names and the picture lacks. It needs no model."""
+
+import functools
+import re
+import tomllib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from metrics.items import Item, scored
+from runtime.captions import Case
+
+_TOKEN = re.compile(r"[^\W_]+|[.,;:!?()\n]")  # punctuation stays, so that no phrase reaches across it
+_LONGEST_PHRASE = 3
+_IRREGULAR = {"child": "children", "goose": "geese", "mouse": "mice", "knife": "knives", "calf": "calves", "ox": "oxen"}
+# "Orange" alone is nearly always the colour. It is the fruit where an article precedes it and no noun can follow.
+_FRUIT = re.compile(
+    r"(an|one|the|sliced|peeled|ripe|whole) orange($| ([.;:!?)\n]|(on|in|is|sits|next|near|beside|with|that)\b"
+    r"|(and|,) (an?|the|some|one|two)\b))"
+)
+
+
+def chair(cases: Sequence[Case]) -> list[Item]:
+    """CHAIRi = hallucinated mentions / mentions, and CHAIRs = the share of captions with any. Recall is pooled."""
+    items = []
+    for case in cases:
+        truth = true_objects(case.reference.objects or (), case.reference.descriptions)
+        named = mentions(case.caption.text)
+        invented = [words for words, name in named if name not in truth]
+        found = truth & {name for _, name in named}
+        ratios = {
+            "chair_i": (len(invented), len(named)),
+            "chair_s": (float(bool(invented)), 1),
+            "recall": (len(found), len(truth)),
+        }
+        details = {"mentions": [name for _, name in named], "truth": sorted(truth)}
+        items.append(scored(case, ratios, doubted=invented, missed=sorted(truth - found), details=details))
+    return items
+
+
+def true_objects(labels: Iterable[str], human_captions: Iterable[str]) -> set[str]:
+    """The instance labels, and the objects that people named. A label outside COCO's 80 classes is left out."""
+    labelled = {_phrases().get(tuple(label.lower().split())) for label in labels}
+    return {name for name in labelled if name} | {name for text in human_captions for _, name in mentions(text)}
+
+
+def mentions(text: str) -> list[tuple[str, str]]:
+    """Each mention in order, as the words written and their COCO class."""
+    tokens = list(_TOKEN.finditer(text))
+    words = [token[0].lower() for token in tokens]
+    found, start = [], 0
+    while start < len(words):
+        candidates = (tuple(words[start : start + size]) for size in range(_LONGEST_PHRASE, 0, -1))
+        phrase = next((each for each in candidates if each in _phrases()), (words[start],))
+        is_colour = phrase == ("orange",) and not _FRUIT.match(" ".join(words[max(0, start - 1) : start + 3]))
+        if (name := _phrases().get(phrase)) and not is_colour:
+            found.append((text[tokens[start].start() : tokens[start + len(phrase) - 1].end()], name))
+        start += len(phrase)
+    return found
+
+
+@functools.cache
+def _phrases() -> dict[tuple[str, ...], str | None]:
+    lexicon = tomllib.loads(Path(__file__).with_name("coco_words.toml").read_text(encoding="utf-8"))
+    phrases: dict[tuple[str, ...], str | None] = {}
+    for name, synonyms in [(None, lexicon["none"]), *lexicon["classes"].items()]:
+        for *start, last in map(str.split, [name, *synonyms] if name else synonyms):
+            phrases |= {(*start, form): name for form in (last, *_plurals(last))}
+    return phrases
+
+
+def _plurals(word: str) -> list[str]:
+    if word in _IRREGULAR:
+        return [_IRREGULAR[word]]
+    if word.endswith("man") and word != "human":
+        return [word.removesuffix("man") + "men"]
+    if word.endswith(("s", "x", "ch", "sh")):
+        return [word + "es", word + "ses"]  # buses and busses
+    return [re.sub(r"(?<=[^aeiou])y$", "ie", word) + "s"]

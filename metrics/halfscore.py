@@ -1,0 +1,98 @@
+"""HalFscore (Chen et al., 2025): the entries of a caption that its reference doesn't support, and the reverse."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from metrics.items import Item, scored
+from metrics.scene_graphs import graph_ask, graph_from_json
+from runtime.captions import Case
+from runtime.chat import Ask, Reply, list_schema, object_schema
+from runtime.chat_models import ChatModels
+from runtime.references import SceneGraph
+
+CHECK_PROMPT = (
+    "Below are a description of a picture and numbered claims about the same picture. Reply in JSON. Under "
+    '"absent_objects", list the objects of the claims that the description doesn\'t have under any name. Under '
+    '"unsupported", list the numbers of the other claims that it contradicts or gives no ground for. Different words '
+    "for the same thing count as support.\n\nDescription: {text}\n\nObjects: {objects}\n\nClaims:\n{entries}"
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    text: str
+    objects: frozenset[str]  # that it hangs on
+
+
+def entries(graph: SceneGraph) -> list[Entry]:
+    """(object, attribute) and (object, relation, object) entries. An object in neither is an entry by itself."""
+    found = [Entry(f"{word} {thing}", frozenset([thing])) for thing, word in sorted(graph.attributes)]
+    found += [Entry(" ".join(relation), frozenset(relation[::2])) for relation in sorted(graph.relations)]
+    bare = graph.objects.difference(*(entry.objects for entry in found))
+    return [Entry(thing, frozenset([thing])) for thing in sorted(bare)] + found
+
+
+def errors(claims: Sequence[Entry], absent_objects: Collection[str], unsupported: Collection[int]) -> list[Entry]:
+    """The entries that count as wrong. An absent object costs its first entry only. Entries are numbered from 1."""
+    wrong, counted = [], set[str]()
+    for number, entry in enumerate(claims, 1):
+        absent = entry.objects.intersection(absent_objects)
+        if absent - counted or (not absent and number in unsupported):
+            wrong.append(entry)
+        counted |= absent
+    return wrong
+
+
+def halfscore(cases: Sequence[Case], models: ChatModels, judge: str, max_new_tokens: int) -> list[Item]:
+    """Precision and recall, each pooled over all entries. An image's descriptions are joined into one reference."""
+    pairs = [(case.caption.text, " ".join(case.reference.descriptions)) for case in cases]
+    texts = list(dict.fromkeys(text for pair in pairs for text in pair if text))
+    # A text names no more than a thing in every 15 characters, and the bound stops a small model's loops.
+    asks = [graph_ask(text, min(100, 2 + len(text) // 15), max_new_tokens) for text in texts]
+    extracted = dict(zip(texts, models.ask(judge, asks, "Extracting"), strict=True))
+    claims = {text: entries(graph_from_json(reply.value)) for text, reply in extracted.items() if not reply.problem}
+    claims[""] = []
+
+    checks = [(source, other) for pair in pairs for source, other in (pair, pair[::-1]) if claims.get(source) and other]
+    asks = [_check_ask(claims[source], other, max_new_tokens) for source, other in checks]
+    checked = dict(zip(checks, models.ask(judge, asks, "Checking"), strict=True))
+
+    def wrong(source: str, other: str) -> list[Entry]:
+        everything = {"absent_objects": _objects(claims[source]), "unsupported": []}  # against an empty caption
+        return errors(claims[source], **(checked[source, other].value if other and claims[source] else everything))
+
+    items = []
+    for case, (caption, reference) in zip(cases, pairs, strict=True):
+        found = [
+            *map(extracted.get, (caption, reference)),
+            *map(checked.get, [(caption, reference), (reference, caption)]),
+        ]
+        replies: list[Reply] = list(filter(None, found))
+        if any(reply.problem for reply in replies):  # both scores rest on the same captions
+            items.append(scored(case, {"precision": (0, 0), "recall": (0, 0)}, replies))
+            continue
+        invented, omitted = wrong(caption, reference), wrong(reference, caption)
+        ours, theirs = len(claims[caption]), len(claims[reference])
+        # With no caption, every entry is missed, however many hang on one object.
+        ratios = {
+            "precision": (ours - len(invented), ours),
+            "recall": (theirs - len(omitted) if caption else 0, theirs),
+        }
+        shown = {"doubted": [entry.text for entry in invented], "missed": [entry.text for entry in omitted]}
+        items.append(scored(case, ratios, replies, **shown, details={"entries": [e.text for e in claims[caption]]}))
+    return items
+
+
+def _objects(claims: Sequence[Entry]) -> list[str]:
+    return sorted({name for entry in claims for name in entry.objects})
+
+
+def _check_ask(claims: Sequence[Entry], text: str, max_new_tokens: int) -> Ask:
+    objects, numbers = _objects(claims), list(range(1, len(claims) + 1))
+    schema = object_schema(
+        absent_objects=list_schema({"type": "string", "enum": objects}, len(objects)),
+        unsupported=list_schema({"type": "integer", "enum": numbers}, len(numbers)),
+    )
+    listed = "\n".join(f"{number}. {entry.text}" for number, entry in zip(numbers, claims, strict=True))
+    prompt = CHECK_PROMPT.format(text=text, objects=", ".join(objects), entries=listed)
+    return Ask(prompt, schema=schema, max_new_tokens=max_new_tokens)

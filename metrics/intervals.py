@@ -1,0 +1,142 @@
+"""Scores from items, with 95% intervals from a bootstrap over images.
+
+All of an image's questions and samples are drawn together, since they rise and fall together. Each data set keeps its
+size in every draw, and the overall score is the plain mean of the data sets' scores.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from metrics.items import Item
+from runtime.seeds import random_stream
+
+RESAMPLES = 2000
+OVERALL = ""  # the key of the mean over data sets
+
+_RESAMPLES_AT_ONCE = 100
+
+_Values = dict[str, dict[str, np.ndarray]]  # by data set and score, a value for each set of weights
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float | None  # None if nothing could be scored
+    interval: tuple[float, float] | None  # None with fewer than two images
+
+
+def estimate(items: Sequence[Item]) -> dict[str, dict[str, Estimate]]:
+    """Every score of every data set, and of `OVERALL`."""
+    return _summarise(_bootstrap([items])[0], items)
+
+
+def paired_difference(items: Sequence[Item], base: Sequence[Item]) -> dict[str, dict[str, Estimate]]:
+    """`items` minus `base`, which cover the same images. Both face the same draws, so what they share cancels."""
+    ours, theirs = _bootstrap([items, base])
+    differences = {
+        dataset: {name: values - theirs[dataset][name] for name, values in scores.items() if name in theirs[dataset]}
+        for dataset, scores in ours.items()
+    }
+    return _summarise(differences, items)
+
+
+def auc(true: np.ndarray, false: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """P(a true caption outscores a false one), over all pairings, with ties as halves. `weights` is `[draws, n]`."""
+    order = np.argsort(false)
+    below = np.pad(weights[:, order].cumsum(axis=1), ((0, 0), (1, 0)))
+    beaten = sum(below[:, np.searchsorted(false[order], true, side)] for side in ("left", "right")) / 2
+    return _divide((weights * beaten).sum(axis=1), weights.sum(axis=1) ** 2)
+
+
+def harmonic_mean(precision: np.ndarray | float, recall: np.ndarray | float) -> np.ndarray:
+    total = np.asarray(precision + recall)
+    return 2 * precision * recall / np.where(total == 0, 1, total)
+
+
+class _Table:
+    """One data set's items, summed by image."""
+
+    def __init__(self, items: Sequence[Item], columns: dict[str, int]) -> None:
+        self._sums = defaultdict[str, np.ndarray](lambda: np.zeros((len(columns), 2)))
+        for item in items:
+            for name, ratio in item.ratios.items():
+                self._sums[name][columns[item.image]] += ratio
+        self._pairs = np.array([pair for item in items for pair in item.pairs])
+        self._pair_columns = [columns[item.image] for item in items for _ in item.pairs]
+
+    def scores(self, weights: np.ndarray) -> dict[str, np.ndarray]:
+        scores = {name: _divide(*(weights @ sums).T) for name, sums in self._sums.items()}
+
+        def parts(prefix: str) -> np.ndarray:
+            return np.array([values for name, values in scores.items() if name.startswith(prefix)])
+
+        derived = {}
+        if self._pair_columns:
+            derived["auc"] = auc(self._pairs[:, 0], self._pairs[:, 1], weights[:, self._pair_columns])
+        if {"precision", "recall"} <= scores.keys():
+            derived["halfscore"] = harmonic_mean(scores["precision"], scores["recall"])
+        if len(baselines := parts("arena/")):
+            derived["arena"] = _mean(baselines)
+        if len(letters := parts("accuracy_no_caption/")):
+            derived["letter_bias"] = np.fmax.reduce(letters) - np.fmin.reduce(letters)
+        return derived | scores
+
+
+def _bootstrap(results: Sequence[Sequence[Item]]) -> list[_Values]:
+    """For each result, the values on the data itself and then on each draw."""
+    memberships = defaultdict[str, set[str]](set)
+    for item in results[0]:
+        memberships[item.image].add(item.dataset)
+    columns = {image: column for column, image in enumerate(sorted(memberships))}
+    strata = defaultdict[tuple[str, ...], list[int]](list)
+    for image, column in columns.items():
+        strata[tuple(sorted(memberships[image]))].append(column)
+
+    outcomes = []
+    for items in results:
+        values: _Values = {}
+        for dataset in dict.fromkeys(item.dataset for item in items):
+            table = _Table([item for item in items if item.dataset == dataset], columns)
+            chunks = [table.scores(weights) for weights in _weights(list(strata.values()), len(columns))]
+            values[dataset] = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+        names = dict.fromkeys(name for scores in values.values() for name in scores)
+        overall = {name: _mean(np.array([each[name] for each in values.values() if name in each])) for name in names}
+        outcomes.append(values | {OVERALL: overall})
+    return outcomes
+
+
+def _weights(strata: list[list[int]], images: int) -> Iterator[np.ndarray]:
+    """How often each image is drawn: once each, and then at random. Every call yields the same."""
+    yield np.ones((1, images))
+    random = random_stream("bootstrap")
+    for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
+        weights = np.zeros((_RESAMPLES_AT_ONCE, images))
+        for columns in strata:
+            size = len(columns)
+            weights[:, columns] = random.multinomial(size, np.full(size, 1 / size), _RESAMPLES_AT_ONCE)
+        yield weights
+
+
+def _summarise(values: _Values, items: Sequence[Item]) -> dict[str, dict[str, Estimate]]:
+    def summary(draws: np.ndarray, images: int) -> Estimate:
+        if np.isnan(draws[0]):
+            return Estimate(None, None)
+        low, high = np.nanpercentile(draws[1:], [2.5, 97.5])
+        return Estimate(float(draws[0]), (float(low), float(high)) if images > 1 else None)
+
+    estimates = {}
+    for dataset, scores in values.items():
+        images = len({item.image for item in items if dataset in (item.dataset, OVERALL)})
+        estimates[dataset] = {name: summary(draws, images) for name, draws in scores.items()}
+    return estimates
+
+
+def _divide(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    return numerator / np.where(denominator == 0, np.nan, denominator)
+
+
+def _mean(rows: np.ndarray) -> np.ndarray:
+    """Over the rows that are defined."""
+    return _divide(np.nansum(rows, axis=0), (~np.isnan(rows)).sum(axis=0))

@@ -1,0 +1,91 @@
+"""A comparison as a table, for the terminal, Markdown and the report."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from metrics.compare import Comparison
+from metrics.intervals import OVERALL, Estimate
+
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#@!]|(?<![^\W_])_|_(?![^\W_])|(?<=\w):(?=/)|(?<=www)\.")
+_OURS = re.compile(r"[-+\d., \[\]n=*]*")  # a cell of figures, which needs no escapes
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    rows: list[list[str]]  # the first is the header
+    notes: list[str]
+
+    def text(self) -> str:
+        rows = [[_printable(cell) for cell in row] for row in self.rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join(
+            [_printable(self.title), lines[0], "-" * max(map(len, lines)), *lines[1:], *map(_printable, self.notes)]
+        )
+
+    def markdown(self) -> str:
+        lines = ["| " + " | ".join(map(_escaped, row)) + " |" for row in self.rows]
+        lines.insert(1, "|---" * len(self.rows[0]) + "|")
+        return "\n\n".join([f"## {_escaped(self.title)}", "\n".join(lines), *map(_escaped, self.notes)]) + "\n"
+
+
+def table(comparison: Comparison) -> Table:
+    results, summaries = comparison.results, comparison.summaries
+    datasets = [dataset for dataset in summaries[0] if dataset != OVERALL]
+    header = ["data", "score", *(result.name for result in results)]
+    rows = [header + [f"{result.name} − {results[0].name}" for result in results[1:]]]
+    for dataset in datasets + [OVERALL] * (len(datasets) > 1):
+        own = [summary[dataset] for summary in summaries]
+        names = list(dict.fromkeys(name for each in own for name in each["intervals"]))
+        blank = [""] * len(comparison.differences)
+        lines = [
+            [name, *(_score(name, each) for each in own)]
+            + [_difference(name, each[dataset].get(name)) for each in comparison.differences]
+            for name in sorted(names, key=lambda name: (name == "length", name if "/" in name else ""))
+        ]
+        lines.append(["images", *(f"{each['images']:,}" for each in own), *blank])
+        lines.append(["unparsed", *(f"{each['unparsed']:,} of {each['replies']:,}" for each in own), *blank])
+        for key in ("empty_captions", "truncated_captions"):
+            if any(each[key] for each in own):
+                lines.append([key, *("-" if each[key] is None else f"{each[key]:,}" for each in own), *blank])
+        rows += [["" if i else dataset or "mean", *line] for i, line in enumerate(lines)]
+
+    notes = ["Scores are × 100, length is in words, and brackets hold 95% intervals from a bootstrap over images."]
+    notes += ["Differences are paired; a star marks one whose interval excludes 0."] * bool(comparison.differences)
+    for result, summary in zip(results, summaries, strict=True):
+        notes += [f"{result.name}: left out {count:,} {reason}." for reason, count in result.left_out.items()]
+        reasons = summary[OVERALL]["unparsed_reasons"]
+        notes += [f"{result.name}: {count:,} not scored, since {reason}." for reason, count in reasons.items()]
+    return Table(comparison.command, rows, notes + [f"Warning: {warning}." for warning in comparison.warnings])
+
+
+def _score(name: str, summary: dict[str, Any]) -> str:
+    if name not in summary["intervals"]:
+        return "-"
+    return f"{_figures(name, Estimate(summary[name], summary['intervals'][name]), '')} n={summary['counts'][name]:,}"
+
+
+def _difference(name: str, difference: Estimate | None) -> str:
+    if difference is None:
+        return "-"
+    low, high = difference.interval or (0, 0)
+    return _figures(name, difference, "+") + " *" * (low > 1e-12 or high < -1e-12)
+
+
+def _figures(name: str, estimate: Estimate, sign: str) -> str:
+    if estimate.value is None:
+        return "-"
+    scale = 1 if name == "length" else 100
+    value, *bounds = (f"{each * scale:{sign}z.1f}" for each in (estimate.value, *(estimate.interval or ())))
+    return f"{value} [{', '.join(bounds)}]" if bounds else value
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _escaped(text: str) -> str:
+    is_ours = _OURS.fullmatch(text) and "*" not in text[:-1]
+    return text if is_ours else _MARKDOWN.sub(r"\\\g<0>", _printable(text))

@@ -1,0 +1,114 @@
+"""How far to trust the training judges: their verdicts on cases where the truth is known."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from PIL import Image
+
+from metrics.items import Item, share
+from runtime.chat import Ask, Reply, regroup
+from runtime.chat_models import ChatModels
+from runtime.models import Prompt
+from runtime.pictures import Picture
+from runtime.queries import LETTERS, Query
+from runtime.references import Reference
+
+STATED = 'Asked "{question}", anyone who sees this picture would answer: {answer}.'
+
+MakeJudge = Callable[[Any], Any]  # from an engine to one of the judges in judges.py
+
+
+def trust_correctness(references: Sequence[Reference], models: ChatModels, model: str, make: MakeJudge) -> list[Item]:
+    """AUC over all true and false captions, and the share of pairs in the right order, with ties as halves."""
+    engine = _AsEngine(models, model)
+    blank = Image.new("RGB", (1, 1))  # the model's own process reads the file
+    texts = [[(Picture(blank, each.path), text) for pair in each.pairs for text in pair[:2]] for each in references]
+    verdicts = make(engine).rate([asked for each in texts for asked in each])
+    items = []
+    for reference, results in zip(references, regroup(engine.known(verdicts), texts), strict=True):
+        pairs, doubted, outcomes = [], [], defaultdict[str, list[float | None]](list)
+        for (true_text, false_text, kind), (true, _), (false, _) in zip(
+            reference.pairs, results[::2], results[1::2], strict=True
+        ):
+            outcome = None if true is None or false is None else (true > false) + (true == false) / 2
+            outcomes["pair_accuracy"].append(outcome)
+            outcomes[f"pair_accuracy/{kind}"].append(outcome)
+            pairs += [] if outcome is None else [(true, false)]
+            if outcome is not None and outcome < 1:
+                doubted.append(f"{false_text} ({false:.2f}, false) rated no lower than {true_text} ({true:.2f}, true)")
+        items.append(_item(reference, outcomes, results, pairs=pairs, doubted=doubted))
+    return items
+
+
+def trust_completeness(
+    references: Sequence[Reference],
+    models: ChatModels,
+    model: str,
+    make: MakeJudge,
+    rotate: Callable[[Query, int], Query],
+) -> list[Item]:
+    """Accuracy with the answer stated and with no caption.
+
+    The right option takes each place in turn, so a favourite letter earns exactly chance. The letter bias is the gap
+    between the best and the worst letter's accuracy with no caption: 0 if places don't matter, 1 for a fixed letter.
+    """
+    engine = _AsEngine(models, model)
+    asked = [
+        [
+            (caption, rotate(query, places))
+            for query in reference.questions
+            if isinstance(query, Query)
+            for caption in (STATED.format(question=query.question, answer=query.options[query.answer]), "")
+            for places in range(len(query.options))
+        ]
+        for reference in references
+    ]
+    verdicts = make(engine).answer([each for group in asked for each in group])
+    items = []
+    for reference, group, results in zip(references, asked, regroup(engine.known(verdicts), asked), strict=True):
+        outcomes, missed = defaultdict[str, list[float | None]](list), dict[str, None]()
+        for (caption, query), (score, _) in zip(group, results, strict=True):
+            outcomes["accuracy_stated" if caption else "accuracy_no_caption"].append(score)
+            outcomes["chance"] += [1 / len(query.options)] if caption else []
+            if not caption and query.answer < 4:  # later letters occur only in harder questions
+                outcomes[f"accuracy_no_caption/{LETTERS[query.answer]}"].append(score)
+            if caption and score == 0:
+                missed[f"{query.question} ({query.options[query.answer]})"] = None
+        items.append(_item(reference, outcomes, results, missed=list(missed)))
+    return items
+
+
+def _item(
+    reference: Reference, outcomes: dict[str, list[float | None]], results: list[tuple[Any, str]], **fields: Any
+) -> Item:
+    ratios = {name: share(values) for name, values in outcomes.items()}
+    unparsed = [problem for _, problem in results if problem]
+    return Item(reference.dataset, reference.name, ratios, replies=len(results), unparsed=unparsed, **fields)
+
+
+class _AsEngine:
+    """Lets a training judge, with its own prompts and arithmetic, run on any model."""
+
+    def __init__(self, models: ChatModels, model: str) -> None:
+        self._models, self._model = models, model
+        self._replies: list[Reply] = []
+
+    def choose(self, prompts: list[Prompt], candidates: Sequence[Sequence[str]]) -> list[list[float]]:
+        asks = [
+            Ask(
+                each.text,
+                each.picture.path if each.picture else None,
+                choices=tuple(choices),
+                reply=each.reply,
+                chat=each.chat,
+            )
+            for each, choices in zip(prompts, candidates, strict=True)
+        ]
+        self._replies = self._models.ask(self._model, asks, "Judging")
+        return [reply.value or [0.0] * len(ask.choices) for ask, reply in zip(asks, self._replies, strict=True)]
+
+    def known(self, verdicts: list[Any]) -> list[tuple[Any, str]]:
+        """Each verdict's score, or None where its reply couldn't be used, with the reason."""
+        pairs = zip(verdicts, self._replies, strict=True)
+        return [(None if reply.problem else verdict.score, reply.problem) for verdict, reply in pairs]

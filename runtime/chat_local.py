@@ -1,0 +1,101 @@
+"""What the two local back ends share: a model's processor, its prompts, and the trainer's way to weigh choices."""
+
+import functools
+import re
+from abc import abstractmethod
+from contextlib import suppress
+from typing import Any
+
+import torch
+import transformers
+
+from runtime.chat import TOO_LONG, Ask, Backend, ChatSettings, Reply
+from runtime.engine import Engine
+from runtime.errors import UserError
+from runtime.families import FAMILIES, Family
+from runtime.models import ModelSpec, Prompt
+from runtime.pictures import load_picture
+
+_KEPT_PICTURES = 32
+
+
+def read_config(name: str) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name}: can't load this model; check its name or folder. {error}") from error
+
+
+class LocalBackend(Backend):
+    """Any model writes. One that training supports also gives probabilities, exactly as it would as a judge there."""
+
+    def __init__(self, name: str, settings: ChatSettings) -> None:
+        self._name, self._settings = name, settings
+        self._config = read_config(name)
+        self._sees = hasattr(self._config, "vision_config")
+        try:
+            loader = transformers.AutoProcessor if self._sees else transformers.AutoTokenizer
+            self._processor = loader.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise UserError(f"{name}: can't load its tokenizer or processor. {error}") from error
+        self._tokenizer = self._processor.tokenizer if self._sees else self._processor
+        if not (self._processor.chat_template or self._config.is_encoder_decoder):
+            raise UserError(f"{name} has no chat template; use an instruction-tuned model")
+
+        family = FAMILIES.get(self._config.model_type, Family())
+        self._image_options = family.image_options(
+            getattr(self._processor, "image_processor", None), settings.max_pixels
+        )
+        for option, value in self._image_options.items():
+            setattr(self._processor.image_processor, option, value)
+        vocabulary = self._tokenizer.get_vocab()
+        self._banned_ids = [vocabulary[token] for token in family.placeholders if token in vocabulary]
+        added = [token for token in self._tokenizer.get_added_vocab() if len(token) > 1 and not token.isspace()]
+        self._special = re.compile("|".join(map(re.escape, added)) or "(?!)")
+
+        positions = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        self._context = min(settings.context, positions or settings.context)
+        self._dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
+        self._picture = functools.lru_cache(_KEPT_PICTURES)(lambda path: load_picture(path, settings.max_pixels))
+
+    def answer(self, asks: list[Ask]) -> list[Reply]:
+        if not self._sees and any(ask.image for ask in asks):
+            raise UserError(f"{self._name} can't see images; name a vision-language model")
+        return super().answer(asks)
+
+    def _render(self, ask: Ask) -> str:
+        """The prompt as text. A zero-width space breaks up any special token that the user's text spells."""
+        text = self._special.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", ask.text)
+        if not self._processor.chat_template:
+            return text
+        parts = [{"type": "image"}] * bool(ask.image) + [{"type": "text", "text": text}]
+        turn = {"role": "user", "content": parts if self._sees else text}
+        return self._processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
+
+    def _encode(self, asks: list[Ask]) -> Any:
+        """The processor's tensors for asks that all have an image, or all have none."""
+        texts = [self._render(ask) for ask in asks]
+        options = {"padding": True, "return_tensors": "pt", "add_special_tokens": self._config.is_encoder_decoder}
+        if not asks[0].image:
+            return self._tokenizer(texts, **options)
+        return self._processor(text=texts, images=[[self._picture(ask.image).image] for ask in asks], **options)
+
+    def _choose(self, asks: list[Ask]) -> list[Reply]:
+        if self._engine is None:
+            return super()._choose(asks)
+        results = self._engine.choose(list(map(self._prompt, asks)), [ask.choices for ask in asks])
+        return [TOO_LONG if probabilities is None else Reply(value=probabilities) for probabilities in results]
+
+    def _prompt(self, ask: Ask) -> Prompt:
+        return Prompt(ask.text, self._picture(ask.image) if ask.image else None, ask.reply, ask.chat)
+
+    @functools.cached_property
+    def _engine(self) -> Engine | None:
+        if not self._config.is_encoder_decoder:
+            with suppress(UserError):  # another family
+                return self._training_engine(ModelSpec(self._name, self._settings.max_pixels))
+        return None
+
+    @abstractmethod
+    def _training_engine(self, spec: ModelSpec) -> Engine:
+        """The trainer's engine, over the weights that are already loaded."""

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import torch
+
 from runtime.cluster import Cluster
 from runtime.data import Example
 from runtime.engine import Engine
@@ -64,7 +66,8 @@ class Loader:
                     engine.prepare(item.picture)
             return items
 
-        with ThreadPoolExecutor(1) as background:
+        # A second team of torch's threads would slow the first.
+        with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as background:
             futures = (background.submit(load, batch) for batch in batches)
             current = next(futures, None)
             while current:

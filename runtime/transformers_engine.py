@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runtime.decoding import decode
 from runtime.engine import Engine, Request
 from runtime.models import ModelSpec
-from runtime.packing import Batch, Continuation, Row, model_inputs, next_logits, pack, packed_forward
-from runtime.seeds import random_stream
+from runtime.packing import Continuation, pack, packed_forward
 
 _CACHE_TOKENS = 2**15  # the key-value cache of the sequences that are decoded together
 _ROW_TOKENS = 512  # attention is dense, so short rows are cheaper
@@ -21,61 +21,15 @@ class TransformersEngine(Engine):
         super().__init__(spec, context, model.dtype)
         self.model, self._reuse_features = model, reuse_features
 
-    @torch.no_grad()
     def _sample(
         self, requests: list[Request], max_new_tokens: int, temperature: float
     ) -> list[tuple[list[int], list[float]]]:
         cost = max((len(each.seeds) * (len(each.context) + max_new_tokens) for each in requests), default=1)
         size = max(1, _CACHE_TOKENS // cost)
-        chunks = (requests[start : start + size] for start in range(0, len(requests), size))
-        return [sample for chunk in chunks for sample in self._decode(chunk, max_new_tokens, temperature)]
-
-    def _decode(
-        self, requests: list[Request], max_new_tokens: int, temperature: float
-    ) -> list[tuple[list[int], list[float]]]:
-        """Read each prompt once, give each of its samples a copy of the cache, and decode them all together."""
-        device = self.model.device
-        prompts = Batch([Row(each.picture, each.context, list(range(len(each.context)))) for each in requests])
-        inputs = model_inputs(self.spec, self.model, prompts, self._reuse_features)
-        output = self.model.base_model(**inputs, use_cache=True)
-
-        source = torch.tensor([i for i, each in enumerate(requests) for _ in each.seeds], device=device)
-        lengths = torch.tensor([len(each.context) for each in requests], device=device)[source]
-        cache, hidden = output.past_key_values, output.last_hidden_state[source, lengths - 1]
-        cache.batch_select_indices(source)
-        positions = inputs["position_ids"][..., source, lengths - 1, None]
-        width = inputs["input_ids"].shape[1]
-        place = torch.arange(width + max_new_tokens, device=device)
-        visible = (place < lengths[:, None]) | (place >= width)
-        padded = not visible.all()
-        draws = [random_stream(seed).random(max_new_tokens).tolist() for each in requests for seed in each.seeds]
-        samples: list[tuple[list[int], list[float]]] = [([], []) for _ in draws]
-        live = list(range(len(samples)))
-
-        for step in range(max_new_tokens):
-            logits = next_logits(self.spec, self.model, hidden)
-            tokens, logprobs = _draw(logits, [draws[i][step] for i in live], temperature)
-            for i, token, logprob in zip(live, tokens.tolist(), logprobs.tolist(), strict=True):
-                samples[i][0].append(token)
-                samples[i][1].append(logprob)
-            keep = [j for j, i in enumerate(live) if samples[i][0][-1] not in self.spec.stop_ids]
-            if not keep or step + 1 == max_new_tokens:
-                break
-            if len(keep) < len(live):
-                cache.batch_select_indices(torch.tensor(keep, device=device))
-                live, tokens, visible, positions = (
-                    [live[j] for j in keep],
-                    tokens[keep],
-                    visible[keep],
-                    positions[..., keep, :],
-                )
-            hidden = self.model.base_model(
-                input_ids=tokens[:, None],
-                position_ids=positions + step + 1,
-                attention_mask=visible[:, None, None, : width + step + 1] if padded else None,  # faster without
-                past_key_values=cache,
-                use_cache=True,
-            ).last_hidden_state[:, 0]
+        samples = []
+        for start in range(0, len(requests), size):
+            chunk = requests[start : start + size]
+            samples += decode(self.spec, self.model, chunk, max_new_tokens, temperature, self._reuse_features)
         return samples
 
     @torch.no_grad()
@@ -102,14 +56,3 @@ class TransformersEngine(Engine):
 
 def _logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
     return -nn.functional.cross_entropy(logits, tokens, reduction="none")
-
-
-def _draw(logits: Tensor, uniforms: list[float], temperature: float) -> tuple[Tensor, Tensor]:
-    """Invert each row's distribution at its own uniform number, so that a sample doesn't depend on its neighbours."""
-    if temperature == 0:
-        tokens = logits.argmax(-1)
-        return tokens, _logprobs(logits, tokens)
-    logprobs = (logits / temperature).log_softmax(-1)
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cumulative, cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:], right=True)
-    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]

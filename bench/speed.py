@@ -1,0 +1,129 @@
+"""Time TRL's GRPOTrainer and ours on equal work, each in a process of its own."""
+
+import json
+import multiprocessing
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import tyro
+
+import grpo
+from bench.trl_trainer import build_trl_trainer, compare_gradients, trivial_reward
+from judges import Judges, Verdict
+from runtime.data import Query
+from runtime.files import read_lines, write_lines
+
+
+class _Finished(Exception):
+    pass
+
+
+class _Stopwatch:
+    """The reward, which both trainers ask for once a step. From one call to the next is a whole step."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.calls: list[float] = []
+
+    def __call__(self, captions: list[str]) -> list[float]:
+        self.calls.append(time.perf_counter())
+        if len(self.calls) > self.steps:
+            raise _Finished
+        return [trivial_reward(caption) for caption in captions]
+
+    def answer(self, items: list[tuple[str, Query]]) -> list[Verdict]:
+        return [Verdict(reward) for reward in self([caption for caption, _ in items])]
+
+    def result(self, rollout: list[float], lengths: list[float]) -> dict[str, Any]:
+        steps = np.diff(self.calls)
+        return {
+            "seconds": steps.mean().round(2),
+            "each_step": steps.round(1).tolist(),
+            "rollout": np.mean(rollout).round(2),
+            "update": (steps.mean() - np.mean(rollout)).round(2),  # with the reference, the optimizer and logging
+            "caption_tokens": np.mean(lengths).round(1),
+            "peak_gib": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2),
+        }
+
+
+def _time_ours(s: grpo.Settings, photos: list[Path], steps: int) -> dict[str, Any]:
+    query = {"question": "Unused?", "options": ["yes", "no"], "answer": "A"}
+    write_lines(data := s.out / "data.jsonl", [{"image": str(photo), "queries": [query]} for photo in photos])
+    stopwatch = _Stopwatch(steps)
+    try:
+        grpo.train(replace(s, data=data), Judges(stopwatch))
+    except _Finished:
+        lines = read_lines(s.out / "metrics.jsonl")
+    rollouts = [line["seconds"]["rollout"] for line in lines[1:] or lines]  # the first one is the warm-up
+    return stopwatch.result(rollouts, [line["length"] for line in lines])
+
+
+def _time_trl(s: grpo.Settings, photos: list[Path], steps: int) -> dict[str, Any]:
+    stopwatch, rollouts, lengths = _Stopwatch(steps), [], []
+    trainer = build_trl_trainer(s, photos, stopwatch)
+    generate = trainer._generate_single_turn
+
+    def timed_generate(*args: Any, **kwargs: Any) -> Any:
+        start = time.perf_counter()
+        result = generate(*args, **kwargs)
+        rollouts.append(time.perf_counter() - start)
+        lengths.append(np.mean([len(ids) for ids in result[0]]))
+        return result
+
+    trainer._generate_single_turn = timed_generate
+    try:
+        trainer.train()
+    except _Finished:
+        lengths.pop()
+    return stopwatch.result(rollouts[1:], lengths)
+
+
+def _in_own_process(*call: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(*call).result()
+
+
+def main(
+    photos: Path,
+    steps: int = 3,
+    images_per_step: int = 1,
+    parts: tuple[Literal["frozen", "trained", "gradient"], ...] = ("frozen", "trained", "gradient"),
+    model: str = grpo.PRESETS["small"].policy,
+) -> None:
+    """Print a line of JSON for each part. Exits with an error if the two gradients differ.
+
+    Args:
+        photos: a folder of JPEG photos. None is used twice, so nothing carries over between steps.
+        steps: steps to time, after a first rollout that warms up.
+        images_per_step: each with 5 captions of at most 64 tokens.
+        parts: speed with the vision tower frozen or trained, and the check of the loss and gradient.
+        model: the policy, of SmolVLM's family.
+    """
+    paths = sorted(photos.absolute().glob("*.jpg"))[: (steps + 1) * images_per_step]
+    if len(paths) < (steps + 1) * images_per_step:
+        raise SystemExit(f"{photos}: {(steps + 1) * images_per_step} .jpg files are needed")
+    base = replace(grpo.PRESETS["small"], policy=model, alpha=1, beta=0.01, lr=1e-6, precision="fp32", steps=steps + 1)
+    base = replace(base, images_per_step=images_per_step, images_per_update=images_per_step, max_new_tokens=64)
+    print(json.dumps({"threads": torch.get_num_threads(), "images_per_step": images_per_step}))
+    for part in parts:
+        with tempfile.TemporaryDirectory() as folder:
+            s = replace(base, out=Path(folder), freeze_vision=part == "frozen")
+            if part == "gradient":
+                result = _in_own_process(compare_gradients, s, paths[0])
+            else:
+                ours, trl = (_in_own_process(each, s, paths, steps) for each in (_time_ours, _time_trl))
+                result = {"speedup": round(trl["seconds"] / ours["seconds"], 2), "ours": ours, "trl": trl}
+        print(json.dumps({"part": part, **result}))
+        if not result.get("equal", True):
+            raise SystemExit("The loss or the gradient differs from TRL's")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -26,7 +26,7 @@ from runtime.sentences import split_sentences
 _READING = "You can't see the picture, only this description of it.\n\nDescription: {caption}\n\nQuestion: {question}\n"
 PRISM_PROMPTS = {
     "letter": _READING + "{options}\n\nReply with just the letter of the best option.",
-    "cloze": "Caption: {caption}\nQuestion: {question}\nAnswer:",
+    "cloze": "{caption}\n\nQuestion: {question}\nShort answer:",
     "open": _READING + '\nGive just a word, a number or a short phrase, as JSON: {{"answer": "..."}}',
     "grade": "Question: {question}\nCorrect answer: {answers}\nGiven answer: {reply}\n\n"
     "Does the given answer mean the same as the correct one? Answer yes or no.",

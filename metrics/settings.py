@@ -28,6 +28,12 @@ class DataSettings(ChatSettings):
     image_root: Path | None = None  # folder that image paths are relative to, if not the data file's
     split: str | None = None  # keep only a TSV's rows with this in their split column
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("data", "captions"):
+            if getattr(self, name, None) == ():
+                raise UserError(f"--{name} needs at least one path")
+
 
 @dataclass(frozen=True, kw_only=True)
 class CaptionSettings(DataSettings):

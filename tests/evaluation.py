@@ -1,0 +1,165 @@
+"""Fixtures and helpers of the evaluation tests."""
+
+import base64
+import io
+import json
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from PIL import Image
+
+import eval as evaluation
+from runtime.captions import Caption, Case
+from runtime.chat import Backend, Reply
+from runtime.references import Reference
+
+
+def run(*words):
+    """The command line, in this process."""
+    with mock.patch.object(sys, "argv", ["eval.py", *map(str, words)]):
+        evaluation.main()
+
+
+def refusal(*words):
+    with pytest.raises(SystemExit) as stop:
+        run(*words)
+    assert str(stop.value).startswith("error: ")
+    return str(stop.value)
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def write(path, content):
+    """A list as JSON Lines, a dict as JSON, and text as it is."""
+    if isinstance(content, list):
+        content = "".join(json.dumps(row) + "\n" for row in content)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content) if isinstance(content, dict) else content, encoding="utf-8")
+    return path
+
+
+def paint(path, colour="red"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (48, 48), colour).save(path)
+    return path
+
+
+def encoded(colour):
+    Image.new("RGB", (48, 48), colour).save(buffer := io.BytesIO(), "PNG")
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def tsv(*rows):
+    return "".join("\t".join(map(str, row)) + "\n" for row in rows)
+
+
+def coco(labels, captions=False):
+    """An instances or a captions file, from each image's classes or captions."""
+    images = [{"id": i, "file_name": name} for i, name in enumerate(labels, 1)]
+    values = [(i, value) for i, own in enumerate(labels.values(), 1) for value in own]
+    if captions:
+        return {"images": images, "annotations": [{"image_id": i, "caption": text} for i, text in values]}
+    classes = sorted({name for _, name in values})
+    return {
+        "images": images,
+        "annotations": [{"image_id": i, "category_id": classes.index(name)} for i, name in values],
+        "categories": [{"id": i, "name": name} for i, name in enumerate(classes)],
+    }
+
+
+def case(caption, name="a.png", dataset="set", **known):
+    return Case(Caption(name, caption), Reference(dataset, name, Path(name), "here", **known))
+
+
+class Scripted(Backend):
+    """Stands in for `ChatModels`. `script(ask)` gives a reply's text or JSON, which is checked as a model's is."""
+
+    def __init__(self, script):
+        self.script, self.asks = script, []
+
+    def _write(self, asks):
+        return [Reply(each if isinstance(each, str) else json.dumps(each)) for each in map(self.script, asks)]
+
+    def ask(self, model, asks, label=""):
+        self.asks += asks
+        return self.answer(asks)
+
+    def unload(self):
+        pass
+
+
+class Endpoint(ThreadingHTTPServer):
+    """A chat endpoint on loopback. `script(text, colour)` gives the reply, or an HTTP status."""
+
+    def __init__(self, script):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.script, self.requests, self.keys = script, [], set()
+        self.delay, self.busy, self.most_busy, self.lock = 0, 0, 0, threading.Lock()
+        self.model = f"judge@http://127.0.0.1:{self.server_port}/v1"
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        text, colour = request["messages"][0]["content"], None
+        if isinstance(text, list):
+            image = Image.open(io.BytesIO(base64.b64decode(text[0]["image_url"]["url"].partition(",")[2])))
+            pixel = image.getpixel((0, 0))
+            text, colour = text[1]["text"], ("red", "green", "blue")[pixel.index(max(pixel))]
+        with server.lock:
+            server.requests.append(request)
+            server.keys.add(self.headers["Authorization"])
+            server.busy += 1
+            server.most_busy = max(server.most_busy, server.busy)
+            reply = server.script(text, colour)
+        time.sleep(server.delay)
+        with server.lock:
+            server.busy -= 1
+        content = json.dumps(reply) if isinstance(reply, dict) else reply
+        body = {"choices": [{"index": 0, "finish_reason": "stop", "message": {"content": content}}]}
+        if isinstance(reply, int):
+            body = {"error": {"message": f"refused {self.headers['Authorization']}"}}
+        self.send_response(reply if isinstance(reply, int) else 200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Retry-After-Ms", "1")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def write_wordnet(folder):
+    """A database in WordNet's format, without the lexnames file, as Debian ships it."""
+    senses = {
+        "noun": [["car", "auto"], ["sofa", "couch"], ["dog"], ["carpet"], ["man"], ["tree"]],
+        "verb": [["sit"], ["wear"]],
+        "adj": [["big", "large"]],
+        "adv": [],
+    }
+    folder.mkdir(exist_ok=True)
+    for part, groups in senses.items():
+        data, index, letter = "", "", part[0]
+        for words in groups:
+            index += "".join(f"{word} {letter} 1 0 1 0 {len(data):08}\n" for word in words)
+            lemmas = " ".join(f"{word} 0" for word in words)
+            data += f"{len(data):08} 00 {letter} {len(words):02x} {lemmas} 000 | a sense\n"
+        write(folder / f"data.{part}", data)
+        write(folder / f"index.{part}", index)
+        write(folder / f"{part}.exc", {"noun": "men man\n", "verb": "sitting sit\n"}.get(part, ""))
+    return folder

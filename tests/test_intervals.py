@@ -1,0 +1,87 @@
+"""The bootstrap, and comparisons."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from metrics.compare import compare_results
+from metrics.intervals import OVERALL, auc, estimate, harmonic_mean, paired_difference
+from metrics.items import Item, count_words
+from metrics.results import Result
+from metrics.tables import table
+from runtime.errors import UserError
+
+
+def items(values, images=None, dataset="set"):
+    return [
+        Item(dataset, str(image), {"x": (value, 1)}) for image, value in zip(images or range(999), values, strict=False)
+    ]
+
+
+def result(name, values, **changes):
+    return dataclasses.replace(Result(Path(name), "prism", name, {"judge": "J"}, "d", items(values), {}), **changes)
+
+
+def test_the_interval_of_a_share_is_the_binomial_one():
+    score = estimate(items([0, 1] * 200))[OVERALL]["x"]
+    assert score.value == 0.5
+    assert score.interval == pytest.approx((0.5 - 1.96 * 0.025, 0.5 + 1.96 * 0.025), abs=0.006)
+
+
+def test_more_samples_of_the_same_images_do_not_narrow_it():
+    values = [0, 1] * 10
+    once = estimate(items(values))[OVERALL]["x"]
+    assert estimate(items(values * 5, list(range(20)) * 5))[OVERALL]["x"] == once
+    assert estimate(items(values, dataset="a") + items(values, dataset="b"))[OVERALL]["x"] == once
+
+
+def test_pairing_finds_a_small_steady_gain():
+    base = np.linspace(0, 0.9, 30)
+    difference = paired_difference(items(base + 0.01)[::-1], items(base))[OVERALL]["x"]
+    assert (difference.value, *difference.interval) == pytest.approx((0.01, 0.01, 0.01))
+    assert np.ptp(estimate(items(base))[OVERALL]["x"].interval) > 0.15
+
+
+def test_one_image_has_no_interval():
+    assert estimate(items([1]))[OVERALL]["x"].interval is None
+
+
+def test_auc_counts_ties_as_halves_and_obeys_weights():
+    true, false = np.array([0.9, 0.5]), np.array([0.5, 0.1])
+    assert auc(true, false, np.array([[1, 1], [0, 2], [2, 1]])).tolist() == [3.5 / 4, 1, 8 / 9]
+
+
+def test_harmonic_mean_and_words():
+    assert (harmonic_mean(0.5, 1.0), harmonic_mean(0.0, 0.0)) == (pytest.approx(2 / 3), 0)
+    assert count_words("- **A** well-lit café, 3.5 m. 两只猫") == 8
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (result("b", [1, 1, 1], judge={"judge": "K"}), "judge is 'J' and 'K'"),
+        (result("b", [1, 1, 1], data="e"), "different data"),
+        (result("b", [1, 1, 1, 0]), "3 in common"),
+    ],
+)
+def test_a_mismatch_is_refused_or_else_announced(other, message):
+    results = [result("a", [0, 0, 0]), other]
+    with pytest.raises(UserError, match=message):
+        compare_results(results)
+    (comparison,) = compare_results(results, allow_mismatch=True)
+    assert comparison.differences[0][OVERALL]["x"].value == 1
+    assert message in table(comparison).text() and message in table(comparison).markdown()
+
+
+def test_different_commands_are_not_compared():
+    with pytest.raises(UserError, match="only one `prism`"):
+        compare_results([result("a", [0]), result("b", [1], command="chair")])
+
+
+def test_names_stay_text_in_tables():
+    (comparison,) = compare_results([result("a|<b>\n*c*\x1b[2J", [0, 0]), result("my_model", [1, 1])])
+    assert "| a\\|\\<b\\> \\*c\\* \\[2J | my_model |" in table(comparison).markdown()
+    assert "| +100.0 [+100.0, +100.0] * |" in table(comparison).markdown()
+    assert "\x1b" not in table(comparison).text()

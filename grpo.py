@@ -186,7 +186,7 @@ class _MicroBatch:
 def _micro_batches(groups: list[Group], rewards: list[list[float]], policy: Policy, s: Settings) -> list[_MicroBatch]:
     """One update's work for this rank. The weights count all ranks' captions, so no split changes the gradient."""
     captions = [caption for group in groups for caption in group.captions]
-    advantages = group_advantages(torch.tensor(rewards).view(-1, s.group_size), s.divide_by_std).flatten()
+    advantages = group_advantages(torch.tensor(rewards).float().view(-1, s.group_size), s.divide_by_std).flatten()
     lengths = torch.tensor([len(caption.tokens) for caption in captions], dtype=torch.long)
     weights = loss_weights(lengths, policy.cluster.gather(lengths.tolist()), s.loss_norm, s.max_new_tokens)
     micro_batches = []

@@ -75,6 +75,7 @@ def _perturb(model: torch.nn.Module) -> None:
 
 def compare_gradients(s: grpo.Settings, photo: Path) -> dict[str, Any]:
     """The loss and gradient of a second update on one group that TRL sampled."""
+    s = replace(s, images_per_step=1, images_per_update=1, max_grad_norm=1e9)
     # TRL adds 1e-4 to the std, which large rewards make negligible.
     trainer = build_trl_trainer(s, [photo], lambda captions: [1000 * trivial_reward(each) for each in captions])
     trainer.model.train()
@@ -105,7 +106,7 @@ def compare_gradients(s: grpo.Settings, photo: Path) -> dict[str, Any]:
 
     optimizer = torch.optim.SGD(models.policy.model.parameters(), lr=0)
     optimizer.register_step_post_hook(record)
-    figures = grpo.update(groups, [rewards] * 2, models, optimizer, replace(s, max_grad_norm=1e9))
+    figures = grpo.update(groups, [rewards] * 2, models, optimizer, s)
     our_loss = 2 * figures["loss"]  # the mean of two updates, and the first one's loss is 0
     norm = torch.nn.utils.get_total_norm
     error = float(norm([gradients[1][name] - each for name, each in theirs.items()]) / norm(theirs.values()))

@@ -1,0 +1,49 @@
+import os
+
+# Before anything imports vLLM or the hub's client: tests stay on this machine.
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    MASTER_ADDR="127.0.0.1",
+    HF_HUB_OFFLINE="1",
+    CUDA_VISIBLE_DEVICES="",
+    OMP_NUM_THREADS="1",
+)
+if os.uname().sysname == "Linux":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """The folder of a tiny random model, for each family."""
+    from bench.random_models import save_random_model
+
+    root = tmp_path_factory.mktemp("models")
+    # At the usual 0.02, so small a model barely depends on its input, and a wrong mask or position would pass.
+    text = {"initializer_range": 0.1}
+    families = ("qwen3_vl", "qwen2_5_vl", "idefics3", "llama")
+    return {family: save_random_model(root / family, family, text=text) for family in families}
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """A training file of five pictures of mixed sizes, with three queries each."""
+    from tests.helpers import write_data
+
+    return write_data(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture
+def settings(models, data, tmp_path):
+    from tests.helpers import tiny_settings
+
+    return tiny_settings(models, data, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    from runtime.cluster import Cluster
+
+    return Cluster()

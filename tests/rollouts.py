@@ -1,0 +1,86 @@
+"""Fixed rollouts and their gradient. Run as a script, it saves the gradients that its ranks compute together."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+import grpo
+from rewards import Group
+from runtime.cluster import Cluster
+from runtime.engine import Completion
+from runtime.launch import launch
+from runtime.loader import Item
+from runtime.models import ModelSpec, Prompt
+from runtime.node import Models
+from runtime.policy import Policy, whole
+from tests.helpers import MAX_PIXELS, noise
+
+SETTINGS = grpo.Settings(group_size=3, max_new_tokens=12, beta=0.5, max_grad_norm=1e9)
+CASES = {
+    "even": (4, {}),
+    "uneven": (3, {"micro_batch_tokens": 1, "loss_norm": "token"}),
+    "fewer_images_than_ranks": (1, {"freeze_vision": True}),
+    "checkpointed": (3, {"activation_checkpointing": True}),
+}
+
+
+def fixed_groups(spec, count):
+    random = np.random.default_rng(0)
+    groups = []
+    for i in range(count):
+        picture = noise(i, (64 + 32 * (i % 3), 64))
+        (context,) = spec.encode([Prompt("Describe.", picture)])
+        sampled = [[*random.integers(256, size=random.integers(11)).tolist(), spec.stop_ids[0]] for _ in range(3)]
+        captions = [Completion(picture, context, tokens, "", [-5.0] * len(tokens), False) for tokens in sampled]
+        groups.append(Group(Item(i, i, None, picture), captions, [], 0))
+    return groups, random.random((count, 3)).tolist()
+
+
+def load(name, cluster, s, dtype=torch.float32):
+    """A policy, and a reference that differs from it so that the KL term has a gradient."""
+    spec = ModelSpec(name, MAX_PIXELS)
+    policy = Policy(
+        spec, cluster, dtype, freeze_vision=s.freeze_vision, activation_checkpointing=s.activation_checkpointing
+    )
+    reference = Policy(spec, cluster, dtype, trainable=False)
+    reference.model.get_output_embeddings().weight.mul_(1.2)
+    return Models(policy, reference, {})
+
+
+def gradients(models, groups, rewards, s, lr=0.0):
+    """The whole gradient of each update, and the diagnostics."""
+    parameters, seen = models.policy.trained_parameters(), []
+    optimizer = torch.optim.SGD(parameters.values(), lr=lr)
+    optimizer.register_step_pre_hook(lambda *_: seen.append({k: whole(p.grad).clone() for k, p in parameters.items()}))
+    cluster = models.policy.cluster
+    mine = slice(cluster.rank, None, cluster.size)
+    return seen, grpo.update(groups[mine], rewards[mine], models, optimizer, s)
+
+
+def run_case(name, cluster, case):
+    count, changes = CASES[case]
+    s = replace(SETTINGS, **changes)
+    models = load(name, cluster, s)
+    (gradient,), figures = gradients(models, *fixed_groups(models.policy.spec, count), s)
+    return gradient | {key: torch.tensor(figures[key]) for key in ("loss", "kl", "grad_norm", "logprob_gap")}
+
+
+def main():
+    cluster, (out, *names) = Cluster(), sys.argv[1:]
+    for name in names:
+        for case in CASES:
+            result = run_case(name, cluster, case)
+            if cluster.is_main:
+                save_file(result, Path(out) / f"{Path(name).name}-{case}")
+    # Only the last rank's rewards are bad.
+    models = load(names[0], cluster, SETTINGS)
+    seen, figures = gradients(models, fixed_groups(models.policy.spec, 2)[0], [[0, 1, 0], [0, np.nan, 1]], SETTINGS)
+    print(f"rank {cluster.rank} applied {len(seen)} and skipped {figures['skipped_updates']}", flush=True)
+
+
+if __name__ == "__main__":
+    launch(main, 2, str)

@@ -1,0 +1,62 @@
+"""The command line, in processes of its own."""
+
+import json
+import sys
+
+import pytest
+
+import grpo
+from runtime.errors import UserError
+from tests.helpers import finish, start
+
+
+def parse(monkeypatch, *words):
+    monkeypatch.setattr(sys, "argv", ["grpo.py", *words])
+    return grpo.parse_flags(grpo._defaults, "")
+
+
+def test_the_preset_follows_from_data_and_flags_override_it(monkeypatch):
+    paper, example = parse(monkeypatch, "--data=x"), parse(monkeypatch)
+    small = parse(monkeypatch, "--lr", "0.5", "--data", "x", "--preset", "small", "--no-freeze-vision")
+    assert (paper.preset, paper.alpha, paper.lr, paper.group_size, paper.epochs) == ("paper", 0.05, 1e-6, 5, 20)
+    assert (example.preset, example.out.name) == ("small", "example")
+    assert (small.policy, small.lr, small.freeze_vision) == (example.policy, 0.5, False)
+
+
+@pytest.mark.parametrize(("name", "value"), [("alpha", 1.5), ("group_size", 1), ("lr", float("nan")), ("steps", 0)])
+def test_a_value_out_of_range_names_its_flag(name, value):
+    with pytest.raises(UserError, match=f"--{name.replace('_', '-')} must be"):
+        grpo.Settings(**{name: value})
+
+
+def test_check_prints_one_json_object_and_loads_no_model(data):
+    output = finish(start("grpo.py", "--data", data, "--check", "--policy", "/no/such/model"))
+    assert json.loads(output) == {"images": 5, "queries": 15, "answers": {"A": 4, "B": 4, "C": 4, "D": 3}, "skipped": 0}
+
+
+def test_bad_rows_are_all_listed_before_a_model_loads(data, tmp_path):
+    (bad := tmp_path / "bad.jsonl").write_text(data.read_text().replace("1.png", "gone.png") + "{\n")
+    words = "--data", bad, "--image-root", data.parent, "--preset", "small", "--out", tmp_path / "run"
+    output = finish(start("grpo.py", *words, "--policy", "/no/such/model"), status=1)
+    assert "bad.jsonl:2:" in output and "bad.jsonl:6:" in output and "Traceback" not in output
+
+
+def test_the_paper_preset_without_a_gpu_points_to_small(data, tmp_path):
+    output = finish(start("grpo.py", "--data", data, "--out", tmp_path / "run"), status=1)
+    assert "no GPU" in output and "--preset small" in output and "Traceback" not in output
+    assert not (tmp_path / "run").exists()
+
+
+def test_without_data_the_example_runs_and_says_so(models, tmp_path):
+    tiny = (
+        "--policy",
+        models["idefics3"],
+        "--correctness-judge",
+        models["idefics3"],
+        "--completeness-judge",
+        models["llama"],
+    )
+    sizes = "--steps", 1, "--max-new-tokens", 4, "--max-pixels", 4096
+    output = finish(start("grpo.py", *tiny, *sizes, "--out", tmp_path, PYTHONIOENCODING="ascii"))
+    assert "built-in example, with the small preset" in output.splitlines()[0]
+    assert "chelsea.png\n  before" in output and output.endswith(f"Report: {tmp_path / 'report.html'}\n")

@@ -122,7 +122,8 @@ class _Reader:
         rows: list[Record] = []
         for record in read_tsv(path):
             with at(record.place):
-                index = parse_text(record.fields.get("index"), "the index")
+                index = parse_text(record.fields.get("index"), "the index").removesuffix(".0")  # as pandas may write it
+                record.fields["index"] = index
                 if index in images:
                     raise UserError(f"the index {index[:40]} occurs twice; give each row its own")
                 images[index] = self._table_image(record, index)
@@ -157,7 +158,7 @@ class _Reader:
             names = parse_list(parse_text(record.fields.get("image_path"), "the image"))
             return self._reference(names[0], record.place) if len(names) == 1 else None
         if len(cell) <= _POINTER_CHARACTERS:
-            return cell
+            return cell.removesuffix(".0")
         if cell.startswith("[") and "," in cell:
             return None
         try:
@@ -284,6 +285,7 @@ def _table_question(fields: dict[str, str], dataset: str) -> Any:
     answer = parse_text(fields.get("answer"), "the answer (test splits have none)")
     if answer.upper() not in letters:
         raise UserError(f"the answer {answer[:40]!r} isn't the letter of an option; write one of {', '.join(letters)}")
-    text = "\n".join(parse_text(fields[key], f"the {key}") for key in ("hint", "question") if key in fields)
+    parts = ("hint", "question") if "hint" in fields else ("question",)
+    text = "\n".join(parse_text(fields.get(key), f"the {key}") for key in parts)
     options = tuple(parse_text(fields[letter], f"option {letter}") for letter in letters)
     return Query(text, options, letters.index(answer.upper()))

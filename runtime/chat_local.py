@@ -1,6 +1,7 @@
 """What the two local back ends share: a model's processor, its prompts, and the trainer's way to weigh choices."""
 
 import functools
+import logging
 import re
 from abc import abstractmethod
 from contextlib import suppress
@@ -20,6 +21,7 @@ _KEPT_PICTURES = 32
 
 
 def read_config(name: str) -> Any:
+    logging.getLogger("transformers.configuration_utils").setLevel(logging.ERROR)  # of a pad id that isn't used
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:

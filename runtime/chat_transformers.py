@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import Tensor
 
 from runtime.chat import TOO_LONG, Ask, ChatSettings, Reply
@@ -30,9 +31,13 @@ class TransformersBackend(LocalBackend):
         # With several visible GPUs, the layers are spread over them.
         place = {"device_map": "auto"} if torch.cuda.is_available() else {}
         try:
-            self._model = loader.from_pretrained(name, dtype=self._dtype, use_safetensors=True, **place)
-        except (OSError, ValueError) as error:
+            self._model, found = loader.from_pretrained(
+                name, dtype=self._dtype, use_safetensors=True, output_loading_info=True, **place
+            )
+        except (OSError, SafetensorError, ValueError) as error:
             raise UserError(f"{name}: can't load it as a chat model with safetensors weights. {error}") from error
+        if missing := sorted(found["missing_keys"]):  # transformers would fill them with random numbers
+            raise UserError(f"{name}: its files lack {len(missing)} weights, such as {missing[0]}; fetch it again")
 
         own = self._model.generation_config
         ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]

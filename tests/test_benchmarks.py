@@ -28,7 +28,7 @@ def test_a_vlmevalkit_table(tmp_path, encoding):
     text = tsv(
         HEADER,
         (1, 2, '"Two\nlines, ""é""?"', "Look.", "None", "NA", "", "B"),
-        (2, RED, "Long" + "g" * 200_000, "", "x", "", "z", "C"),
+        (2.0, RED, "Long" + "g" * 200_000, "", "x", "", "z", "C"),
         (1000001, 2, "Rotated", "", "NA", "None", "", "A"),
         (3, [RED, BLUE], "Both?", "", "x", "y", "", "A"),
         (4, BLUE, "Open?", "", "", "", "", "['a', 'b']"),
@@ -82,6 +82,7 @@ def test_a_list_is_parsed_and_never_run(tmp_path):
         (tsv(HEADER, (1, RED, "q", "", "x", "y", "", "A"), (1, RED)), ":3: the index 1 occurs twice"),
         (tsv(HEADER, (1, RED, "q", "", "x", "y", "", "A", "B")), ":2: more cells"),
         (tsv(HEADER, (1, RED, '"open')), ":2: invalid TSV"),
+        (tsv(HEADER, (1, RED, "", "", "x", "y", "", "A")), ":2: the question is missing"),
         (tsv(HEADER), "no usable image"),
         ("index,image\n1,x\n", ":1: this is neither JSON nor"),
         ("", "no usable image"),

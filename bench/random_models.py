@@ -28,9 +28,41 @@ _TINY_TEXT = {
 _TINY_VISION = {"depth": 2, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
 
 
-def save_random_model(folder: Path, family: str, seed: int = 0, **sizes: dict[str, Any]) -> str:
+QWEN3_VL_2B: dict[str, Any] = {
+    "text": {
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 5e6,
+            "mrope_section": [24, 20, 20],
+            "mrope_interleaved": True,
+        },
+    },
+    "vision": {
+        "depth": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_heads": 16,
+        "out_hidden_size": 2048,
+        "deepstack_visual_indexes": [5, 11, 17],
+        "num_position_embeddings": 2304,
+    },
+}
+
+
+def save_random_model(
+    folder: Path, family: str, seed: int = 0, dtype: torch.dtype = torch.float32, **sizes: dict[str, Any]
+) -> str:
     """Write a model of `family` (qwen3_vl, qwen2_5_vl, idefics3 or llama). `text` and `vision` replace tiny sizes."""
-    tokenizer = _tokenizer({"idefics3": _SMOL, "llama": []}.get(family, _QWEN))
+    tokenizer = _tokenizer(
+        {"idefics3": _SMOL, "llama": []}.get(family, _QWEN), sizes.get("text", {}).get("vocab_size", 0)
+    )
     text = _TINY_TEXT | {"vocab_size": len(tokenizer), "bos_token_id": None, "pad_token_id": None}
     text |= {"eos_token_id": tokenizer.eos_token_id} | sizes.get("text", {})
     if family == "llama":
@@ -42,15 +74,17 @@ def save_random_model(folder: Path, family: str, seed: int = 0, **sizes: dict[st
     transformers.utils.logging.disable_progress_bar()
     loader = transformers.AutoModelForCausalLM if family == "llama" else transformers.AutoModelForImageTextToText
     torch.manual_seed(seed)
-    model = loader.from_config(config)
+    model = loader.from_config(config, dtype=dtype)
     model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
 
 
-def _tokenizer(special: list[str]) -> Any:
+def _tokenizer(special: list[str], size: int) -> Any:
+    """Made-up words fill the vocabulary to `size`, so that whatever the model samples has a text."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    alphabet += [f"Ġw{i}" for i in range(size - len(alphabet) - len(_CHAT + special))]
     backend = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()

@@ -1,11 +1,9 @@
 """Time TRL's GRPOTrainer and ours on equal work, each in a process of its own."""
 
 import json
-import multiprocessing
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -15,6 +13,7 @@ import torch
 import tyro
 
 import grpo
+from bench.isolation import in_own_process
 from bench.trl_trainer import build_trl_trainer, compare_gradients, trivial_reward
 from judges import Judges, Verdict
 from runtime.data import Query
@@ -85,11 +84,6 @@ def _time_trl(s: grpo.Settings, photos: list[Path], steps: int) -> dict[str, Any
     return stopwatch.result(rollouts[1:], lengths)
 
 
-def _in_own_process(*call: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(*call).result()
-
-
 def main(
     photos: Path,
     steps: int = 3,
@@ -116,9 +110,9 @@ def main(
         with tempfile.TemporaryDirectory() as folder:
             s = replace(base, out=Path(folder), freeze_vision=part == "frozen")
             if part == "gradient":
-                result = _in_own_process(compare_gradients, s, paths[0])
+                result = in_own_process(compare_gradients, s, paths[0])
             else:
-                ours, trl = (_in_own_process(each, s, paths, steps) for each in (_time_ours, _time_trl))
+                ours, trl = (in_own_process(each, s, paths, steps) for each in (_time_ours, _time_trl))
                 result = {"speedup": round(trl["seconds"] / ours["seconds"], 2), "ours": ours, "trl": trl}
         print(json.dumps({"part": part, **result}))
         if not result.get("equal", True):

@@ -106,7 +106,7 @@ def test_prompts_from_a_file_replace_ours(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("\nyesno = ", "line 2"),
+        ("\nyesno = oops\n", "line 2"),
         ('yes_no = "{sub_caption}"', "'yes_no' isn't a prompt"),
         ('yesno = "Is it true?"', "must hold {sub_caption}"),
         ('yesno = "{sub_caption.__class__}"', "must hold"),

@@ -57,7 +57,8 @@ def test_two_updates_follow_the_plain_objective(models, cluster, changes):
         optimizer.zero_grad()
         losses.append(plain_loss(plain, old_model, groups[part], rewards[part], s))
         losses[-1].backward()
-        assert_close(gradient, {k: p.grad for k, p in plain.policy.trained_parameters().items()}, atol=2e-4, rtol=1e-3)
+        for name, parameter in plain.policy.trained_parameters().items():
+            assert (gradient[name] - parameter.grad).norm() < 1e-3 * parameter.grad.norm() + 1e-6, name
         optimizer.step()
     assert figures["loss"] == approx(sum(losses).item() / 2, abs=1e-4)
     assert figures["clip_fraction"] > 0

@@ -108,7 +108,7 @@ def hallucination(
             choices=_NO_YES,
         )
         for case, own in zip(cases, claims, strict=True)
-        for guide in [_guide(HALLUCINATION_PROMPTS, case.reference.descriptions if descriptions else [])]
+        for guide in [_guide(HALLUCINATION_PROMPTS, case, descriptions)]
         for claim in own
     ]
     verdicts = regroup(models.ask(judge, checks, "Verifying"), claims)
@@ -130,7 +130,7 @@ def arena(cases: Sequence[Case], models: ChatModels, judge: str, descriptions: b
     rivals = [_baselines(case.reference) for case in cases]
     battles = []
     for case, baselines in zip(cases, rivals, strict=True):
-        guide = _guide(ARENA_PROMPTS, case.reference.descriptions if descriptions and case.reference.baselines else [])
+        guide = _guide(ARENA_PROMPTS, case, descriptions and bool(case.reference.baselines))
         orders = [
             order for rival in baselines.values() for order in ((case.caption.text, rival), (rival, case.caption.text))
         ]
@@ -185,8 +185,10 @@ def _split_ask(caption: str) -> Ask:
     )
 
 
-def _guide(prompts: dict[str, str], descriptions: list[str]) -> str:
-    return prompts["reference"].format(description=" ".join(descriptions)) if descriptions else ""
+def _guide(prompts: dict[str, str], case: Case, wanted: bool) -> str:
+    """The human descriptions. A captions file may serve as the list of images, and must not vouch for itself."""
+    texts = [text for text in case.reference.descriptions if text != case.caption.text and not case.reference.by_model]
+    return prompts["reference"].format(description=" ".join(texts)) if wanted and texts else ""
 
 
 def _baselines(reference: Reference) -> dict[str, str]:

@@ -47,8 +47,7 @@ def halfscore(cases: Sequence[Case], models: ChatModels, judge: str, max_new_tok
     """Precision and recall, each pooled over all entries. An image's descriptions are joined into one reference."""
     pairs = [(case.caption.text, " ".join(case.reference.descriptions)) for case in cases]
     texts = list(dict.fromkeys(text for pair in pairs for text in pair if text))
-    # A text names no more than a thing in every 15 characters, and the bound stops a small model's loops.
-    asks = [graph_ask(text, min(100, 2 + len(text) // 15), max_new_tokens) for text in texts]
+    asks = [graph_ask(text, max_new_tokens) for text in texts]
     extracted = dict(zip(texts, models.ask(judge, asks, "Extracting"), strict=True))
     claims = {text: entries(graph_from_json(reply.value)) for text, reply in extracted.items() if not reply.problem}
     claims[""] = []

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from metrics.items import count_words
 from metrics.wordnet import WordNet
 from runtime.chat import Ask, Reply, list_schema, object_schema, regroup
 from runtime.chat_endpoint import split_endpoint
@@ -43,8 +44,9 @@ def is_factual(parser: str) -> bool:
     return not split_endpoint(parser) and read_config(parser).is_encoder_decoder
 
 
-def graph_ask(text: str, most: int, max_new_tokens: int) -> Ask:
-    """The prompted parser's question. `most` bounds each list."""
+def graph_ask(text: str, max_new_tokens: int) -> Ask:
+    """The prompted parser's question."""
+    most = 4 + count_words(text) // 2  # more than a text names, and an end to a small model's loops
     word = {"type": "string"}
     schema = object_schema(
         objects=list_schema(object_schema(name=word, attributes=list_schema(word, 6)), most),
@@ -84,8 +86,7 @@ def parse_texts(
     sentences = [split_sentences(text) for text in texts]
     flat = [sentence for each in sentences for sentence in each]
     asks = [
-        Ask(_FACTUAL_PROMPT.format(text=text), max_new_tokens=128) if factual else graph_ask(text, 8, 384)
-        for text in flat
+        Ask(_FACTUAL_PROMPT.format(text=text), max_new_tokens=128) if factual else graph_ask(text, 512) for text in flat
     ]
     results = []
     for parts, replies in zip(sentences, regroup(models.ask(parser, asks, "Parsing"), sentences), strict=True):

@@ -189,6 +189,7 @@ class _Reader:
                     reference.questions.append(parse_question(query, reference.dataset))
         if fields.get("caption") not in (None, ""):
             reference.descriptions.append(parse_text(fields["caption"], '"caption"'))
+            reference.by_model |= bool(fields.get("model"))
         for model, caption in (fields.get("baselines") or {}).items():
             reference.baselines[parse_text(model, "a baseline's name")] = parse_text(
                 caption, f"the caption by {model!r}"

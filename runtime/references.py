@@ -54,6 +54,7 @@ class Reference:
     aliases: set[str] = field(default_factory=set)  # what else a caption may call it: an id, a row's index
     questions: list[Query | OpenQuestion] = field(default_factory=list)
     descriptions: list[str] = field(default_factory=list)
+    by_model: bool = False  # the descriptions name a model as their author, so they are no guide for a judge
     baselines: dict[str, str] = field(default_factory=dict)  # other models' captions
     pairs: list[tuple[str, str, str]] = field(default_factory=list)  # a true caption, a false one, the kind of change
     objects: set[str] | None = None  # COCO's classes

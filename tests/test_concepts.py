@@ -158,9 +158,8 @@ def test_halfscore_is_pooled():
             else {"objects": [{"name": word, "attributes": []} for word in words], "relations": []}
         )
 
-    padding = " " * 60
     cases = [
-        case("cat ghost", "1", descriptions=[f"cat{padding}", "mat rug 1.5"]),  # 1 of 2 right; 3 of 4 found
+        case("cat ghost", "1", descriptions=["cat", "mat rug 1.5"]),  # 1 of 2 right; 3 of 4 found
         case("dog", "2", descriptions=["dog"]),  # 1 of 1; 1 of 1
         case("", "3", descriptions=["sun"]),  # nothing said; 0 of 1
         case("?", "4", descriptions=["sun"]),

@@ -95,6 +95,12 @@ def test_hallucination_with_a_splitter_and_a_human_description():
     assert overall(hallucination(cases, Scripted(script), "judge", "splitter", descriptions=False))["correct"] == 0
 
 
+def test_a_models_caption_is_no_evidence():
+    cases = [case("Ours", descriptions=["Ours"]), case("Ours", descriptions=["Theirs"], by_model=True)]
+    hallucination(cases, judge := Scripted(lambda ask: "Yes"), "judge", "sentences")
+    assert [ask.text for ask in judge.asks] == ['Is "Ours" true of this image? Answer yes or no.'] * 2
+
+
 def prefers_more_stars(ask):
     first, second = (ask.text.split(f"Caption {letter}: ")[1].split("\n")[0].count("*") for letter in "AB")
     return "Tie" if first == second else "A" if first > second else "B"

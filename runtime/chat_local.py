@@ -82,6 +82,9 @@ class LocalBackend(Backend):
             return self._tokenizer(texts, **options)
         return self._processor(text=texts, images=[[self._picture(ask.image).image] for ask in asks], **options)
 
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+
     def _choose(self, asks: list[Ask]) -> list[Reply]:
         if self._engine is None:
             return super()._choose(asks)

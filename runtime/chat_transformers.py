@@ -87,8 +87,7 @@ class TransformersBackend(LocalBackend):
         replies = []
         for tokens in output[:, 1 if self._config.is_encoder_decoder else inputs["input_ids"].shape[1] :].tolist():
             end = next((i for i, token in enumerate(tokens) if token in self._stop_ids), None)
-            text = self._tokenizer.decode(tokens[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            replies.append(Reply(text.strip(), truncated=end is None))
+            replies.append(Reply(self._decode(tokens[:end]), truncated=end is None))
         return replies
 
     def _matcher(self, ask: Ask) -> Any:

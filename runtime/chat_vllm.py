@@ -1,5 +1,6 @@
 """Any model that vLLM runs, alone in its process, on one GPU or shared by several."""
 
+from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
@@ -50,6 +51,8 @@ class VllmBackend(LocalBackend):
             raise UserError(
                 f"{name}: vLLM can't start it: {error}\nIf it doesn't fit, raise --tensor-parallel or lower --context"
             ) from error
+        # Or the exiting process ends vLLM's workers first, and vLLM reports that they died.
+        Finalize(None, self._llm.llm_engine.engine_core.shutdown, exitpriority=1)
 
     def _training_engine(self, spec: ModelSpec) -> Engine:
         return _SharedEngine(spec, self._context, self._dtype, self._llm)
@@ -66,11 +69,11 @@ class VllmBackend(LocalBackend):
             if len(prompt["prompt_token_ids"]) + ask.max_new_tokens <= self._context:
                 jobs[i] = prompt
         outputs = self._llm.generate(list(jobs.values()), [self._sampling(asks[i]) for i in jobs], use_tqdm=False)
-        samples = {i: output.outputs[0] for i, output in zip(jobs, outputs, strict=True)}
-        return [
-            Reply(samples[i].text.strip(), truncated=samples[i].finish_reason == "length") if i in jobs else TOO_LONG
-            for i in range(len(asks))
-        ]
+        replies = {
+            i: Reply(self._decode(sample.token_ids), truncated=sample.finish_reason == "length")
+            for i, (sample,) in zip(jobs, (output.outputs for output in outputs), strict=True)
+        }
+        return [replies.get(i, TOO_LONG) for i in range(len(asks))]
 
     def _sampling(self, ask: Ask) -> Any:
         constrained = ask.schema and self._settings.constrain
@@ -78,6 +81,7 @@ class VllmBackend(LocalBackend):
             max_tokens=ask.max_new_tokens,
             temperature=ask.temperature,
             seed=ask.seed,
+            detokenize=False,
             logit_bias=dict.fromkeys(self._banned_ids, -100.0) or None,
             structured_outputs=self._vllm.sampling_params.StructuredOutputsParams(ask.schema) if constrained else None,
         )

@@ -32,7 +32,8 @@ def caption(s: CaptionSettings) -> None:
                 each.path,
                 max_new_tokens=s.max_new_tokens,
                 temperature=s.temperature,
-                seed=derive_seed(s.seed, each.name, sample) if s.temperature else 0,
+                # By an embedded picture's hash, so that two tables that hold it get the same caption.
+                seed=derive_seed(s.seed, each.path.name, sample) if s.temperature else 0,
             )
             for each, sample in jobs
         ]

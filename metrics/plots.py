@@ -56,7 +56,7 @@ def trade_offs(comparisons: Sequence[Comparison]) -> bytes | None:
     if not panels:
         return None
 
-    figure = Figure(figsize=(min(11, 5 * len(panels)), 3.4), layout="constrained")
+    figure = Figure(figsize=(min(11, 3.8 * len(panels)), 3.8), layout="constrained")
     handles = {}
     for axes, (pair, complete) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for name, ((x, *across), (y, *up)) in complete.items():

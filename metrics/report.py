@@ -75,27 +75,32 @@ def write_training_report(folder: Path) -> None:
 
 def write_evaluation_report(folder: Path, comparisons: Sequence[Comparison], most_images: int) -> None:
     """The page of one result, or of several side by side."""
-    sections = {}
-    for each in comparisons:
-        texts = defaultdict[tuple[str, str], list[Text]](list)
-        for result in each.results:
-            for item in result.items:
-                texts[item.dataset, item.image].append(_item_text(result.name, item))
-        cards = []
-        for item in shown_images(each.results[0].items, most_images):
-            copy = next(
-                (path.read_bytes() for result in each.results if (path := result.picture(item)).is_file()), None
-            )
-            cards.append(Card(f"{item.dataset}: {item.image}", copy, texts[item.dataset, item.image]))
-        sections[f"{each.command}: {len(cards):,} of {len(texts):,} images"] = cards
+    results = [result for each in comparisons for result in each.results]
+    findings = defaultdict[tuple[str, str], dict[tuple[str, str, str | None], list[Item]]](dict)
+    for result in results:  # what several commands found in one caption is shown together
+        for item in result.items:
+            findings[item.dataset, item.image].setdefault((result.name, item.sample, item.caption), []).append(item)
+    shown = {
+        (item.dataset, item.image): item
+        for each in comparisons
+        for item in shown_images(each.results[0].items, most_images)
+    }
+    cards = [
+        Card(
+            f"{item.dataset}: {item.image}",
+            next((path.read_bytes() for result in results if (path := result.picture(item)).is_file()), None),
+            [_items_text(name, items) for (name, _, _), items in findings[image].items()],
+        )
+        for image, item in shown.items()
+    ]
     plot = trade_offs(comparisons) if len(comparisons[0].results) > 1 else None
     write_page(
         folder / "report.html",
-        title=" · ".join(dict.fromkeys(result.name for each in comparisons for result in each.results)),
+        title=" · ".join(dict.fromkeys(result.name for result in results)),
         lead="Marked text is what the metric doubts. A judge can be wrong, so check it against the picture.",
         figure=plot and ("Correctness against coverage", plot),
         tables=list(map(table, comparisons)),
-        sections=sections,
+        sections={f"{len(cards):,} of {len(findings):,} images": cards},
         settings={
             f"{each.command} {key}": value for each in comparisons for key, value in each.results[0].judge.items()
         },
@@ -153,11 +158,18 @@ def _group_card(groups: list[dict[str, Any]]) -> Card:
     return Card(groups[0]["image"], thumbnail(groups[0]["path"]), texts)
 
 
-def _item_text(name: str, item: Item) -> Text:
-    scores = [(key, ratio) for key, ratio in item.ratios.items() if key != "length"][:_SHOWN_SCORES]
-    figures = {key: f"{100 * top / bottom:.0f}" if bottom else "not scored" for key, (top, bottom) in scores}
-    if "length" in item.ratios:
-        figures["words"] = f"{item.ratios['length'][0]:.0f}{', truncated' if item.truncated else ''}"
-    if item.unparsed:
-        figures["unparsed"] = str(len(item.unparsed))
-    return Text(name, item.caption, figures, item.doubted, item.missed)
+def _items_text(name: str, items: list[Item]) -> Text:
+    """`items` are about one caption."""
+    figures, first = {}, items[0]
+    for item in items:
+        scores = [(key, ratio) for key, ratio in item.ratios.items() if key != "length" and not key.endswith("_pooled")]
+        figures |= {
+            key: f"{100 * top / bottom:.0f}" if bottom else "not scored"
+            for key, (top, bottom) in scores[:_SHOWN_SCORES]
+        }
+    if "length" in first.ratios:
+        figures["words"] = f"{first.ratios['length'][0]:.0f}{', truncated' if first.truncated else ''}"
+    if unparsed := sum(len(item.unparsed) for item in items):
+        figures["unparsed"] = str(unparsed)
+    doubted = [claim for item in items for claim in item.doubted]
+    return Text(name, first.caption, figures, doubted, [fact for item in items for fact in item.missed])

@@ -7,6 +7,7 @@ from typing import Any
 from metrics.compare import Comparison
 from metrics.intervals import OVERALL, Estimate
 
+_FEW_IMAGES = 30
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#@!]|(?<![^\W_])_|_(?![^\W_])|(?<=\w):(?=/)|(?<=www)\.")
 _OURS = re.compile(r"[-+\d., \[\]n=*]*")  # a cell of figures, which needs no escapes
 
@@ -54,6 +55,8 @@ def table(comparison: Comparison) -> Table:
 
     notes = ["Scores are × 100, length is in words, and brackets hold 95% intervals from a bootstrap over images."]
     notes += ["Differences are paired; a star marks one whose interval excludes 0."] * bool(comparison.differences)
+    if min(summaries[0][dataset]["images"] for dataset in datasets) < _FEW_IMAGES:
+        notes.append(f"With under {_FEW_IMAGES} images, the intervals are too narrow to rely on.")
     for result, summary in zip(results, summaries, strict=True):
         notes += [f"{result.name}: left out {count:,} {reason}." for reason, count in result.left_out.items()]
         reasons = summary[OVERALL]["unparsed_reasons"]

@@ -58,22 +58,22 @@ class VllmBackend(LocalBackend):
         return _SharedEngine(spec, self._context, self._dtype, self._llm)
 
     def _write(self, asks: list[Ask]) -> list[Reply]:
-        jobs = {}
+        engine, replies = self._llm.llm_engine, [TOO_LONG] * len(asks)
         for i, ask in enumerate(asks):
             # Image placeholders go in unexpanded, since vLLM would expand them again.
             ids = self._tokenizer.encode(self._render(ask), add_special_tokens=False)
-            images = {"multi_modal_data": {"image": self._picture(ask.image).image}} if ask.image else {}
             if len(ids) >= self._context:
                 continue
+            images = {"multi_modal_data": {"image": self._picture(ask.image).image}} if ask.image else {}
             (prompt,) = self._llm.renderer.render_cmpl([{"prompt_token_ids": ids} | images])
             if len(prompt["prompt_token_ids"]) + ask.max_new_tokens <= self._context:
-                jobs[i] = prompt
-        outputs = self._llm.generate(list(jobs.values()), [self._sampling(asks[i]) for i in jobs], use_tqdm=False)
-        replies = {
-            i: Reply(self._decode(sample.token_ids), truncated=sample.finish_reason == "length")
-            for i, (sample,) in zip(jobs, (output.outputs for output in outputs), strict=True)
-        }
-        return [replies.get(i, TOO_LONG) for i in range(len(asks))]
+                engine.add_request(str(i), prompt, self._sampling(ask))  # `LLM.generate` would silently drop its image
+        while engine.has_unfinished_requests():
+            for output in engine.step():
+                (sample,) = output.outputs
+                truncated = sample.finish_reason == "length"
+                replies[int(output.request_id)] = Reply(self._decode(sample.token_ids), truncated=truncated)
+        return replies
 
     def _sampling(self, ask: Ask) -> Any:
         constrained = ask.schema and self._settings.constrain
@@ -82,6 +82,7 @@ class VllmBackend(LocalBackend):
             temperature=ask.temperature,
             seed=ask.seed,
             detokenize=False,
+            output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
             logit_bias=dict.fromkeys(self._banned_ids, -100.0) or None,
             structured_outputs=self._vllm.sampling_params.StructuredOutputsParams(ask.schema) if constrained else None,
         )

@@ -115,7 +115,7 @@ def test_from_benchmark_tables_to_a_comparison(tmp_path, capsys):
         == 0.75
     )
     page = Page(tmp_path / "c" / "report.html")
-    assert page.sources == ["data:image/png;"] + ["data:image/jpeg"] * 6
+    assert page.sources == ["data:image/png;"] + ["data:image/jpeg"] * 3
     assert "script" not in page.tags and HOSTILE in page.text
     assert "It is red." in page.marked and "Missed: Colour? (blue)" in page.text
     assert "report of its own" in refusal("compare", *tmp_path.glob("*/prism"), "--out", tmp_path / "blind" / "prism")

@@ -86,8 +86,8 @@ def _time_trl(s: grpo.Settings, photos: list[Path], steps: int) -> dict[str, Any
 
 def main(
     photos: Path,
-    steps: int = 3,
-    images_per_step: int = 1,
+    steps: int = 2,
+    images_per_step: int = grpo.PRESETS["small"].images_per_step,
     parts: tuple[Literal["frozen", "trained", "gradient"], ...] = ("frozen", "trained", "gradient"),
     model: str = grpo.PRESETS["small"].policy,
 ) -> None:

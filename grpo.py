@@ -107,7 +107,7 @@ PRESETS = {
         freeze_vision=True,
         max_pixels=512**2,
         max_new_tokens=64,
-        alpha=0.5,
+        alpha=0.7,
         completeness_judge="HuggingFaceTB/SmolLM2-135M-Instruct",
         completeness_style="cloze",
         soft_completeness=True,
@@ -349,8 +349,8 @@ def train(s: Settings, judges: Judges | None = None) -> None:
             cluster.print(f"Resuming from {run.checkpoint}")
             extras = load_checkpoint(run.checkpoint, models.policy, trainer.optimizer)
             trainer.sampler.contributions[:] = extras["contributions"].numpy()
-            models.policy.sync(trainer.engine)
-        else:
+        models.policy.sync(trainer.engine)  # on a new run too, so that a broken sync shows at once
+        if not run.checkpoint:
             if trainer.dynamic and s.sampler_start != "uniform":
                 trainer.start_sampler()
             if held_out:

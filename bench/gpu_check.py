@@ -41,7 +41,10 @@ class _Size:
     sampled_tokens: int  # in the training steps
 
 
-_SIZES = {"full": _Size(QWEN3_VL_2B, 1024, 512, 64), "small": _Size({"text": {"vocab_size": 512}}, 128, 16, 8)}
+_SIZES = {
+    "full": _Size(QWEN3_VL_2B, 1024, 512, 64),
+    "small": _Size({"text": {"vocab_size": 512, "initializer_range": 0.1}}, 128, 16, 8),
+}
 
 
 def _noise(side: int, seed: int) -> Image.Image:
@@ -52,6 +55,8 @@ def _compare_passes(folder: Path, size: _Size, peak_tflops: float | None) -> dic
     """Build the model, then run one group forward and backward in bf16, packed and a caption at a time."""
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
+    if importlib.util.find_spec("vllm"):
+        torch.backends.cuda.enable_cudnn_sdp(False)  # as importing vLLM does in a real run
     with device:
         save_random_model(folder, "qwen3_vl", dtype=torch.bfloat16, **size.model)
     spec, picture = ModelSpec(str(folder), size.side**2), Picture(_noise(size.side, 0))
@@ -132,7 +137,7 @@ def _model_flops(model: Any, prompt_tokens: int, size: _Size) -> float:
     return 6 * linear + 12 * (attention + vision.depth * vision.hidden_size * patches**2)
 
 
-def _train_and_resume(folder: Path, size: _Size, engine: str) -> list[dict[str, Any]]:
+def _train_and_resume(folder: Path, size: _Size, engine: str, cuda_graphs: bool) -> list[dict[str, Any]]:
     """One step with `python grpo.py`, and a second in a new process. The model is also both judges."""
     query = {"question": "Which colour?", "options": ["red", "green", "blue", "grey"], "answer": "A"}
     for i in range(4):
@@ -140,9 +145,9 @@ def _train_and_resume(folder: Path, size: _Size, engine: str) -> list[dict[str, 
     write_lines(folder / "train.jsonl", [{"image": f"{i}.png", "queries": [query]} for i in range(4)])
     paths = {"--data": "train.jsonl", "--out": "run"}
     paths |= dict.fromkeys(["--policy", "--completeness-judge", "--correctness-judge"], "model")
-    options = f"""--engine {engine} --processes 1 --precision bf16 --activation-checkpointing --no-cuda-graphs
-        --images-per-step 4 --images-per-update 2 --max-pixels {size.side**2} --max-new-tokens {size.sampled_tokens}
-        --soft-completeness --alpha 0.5 --keep-checkpoints 1"""
+    options = f"""--engine {engine} --processes 1 --precision bf16 --activation-checkpointing
+        --images-per-step 4 --max-pixels {size.side**2} --max-new-tokens {size.sampled_tokens}
+        --soft-completeness --alpha 0.5 --keep-checkpoints 1 --lr 1e-4 --{"" if cuda_graphs else "no-"}cuda-graphs"""
     command = [
         sys.executable,
         grpo.__file__,
@@ -157,7 +162,10 @@ def _train_and_resume(folder: Path, size: _Size, engine: str) -> list[dict[str, 
 
 
 def main(
-    size: Literal["full", "small"] = "full", scratch: Path | None = None, peak_tflops: float | None = None
+    size: Literal["full", "small"] = "full",
+    scratch: Path | None = None,
+    peak_tflops: float | None = None,
+    cuda_graphs: bool = False,
 ) -> None:
     """Print the figures as one JSON object, and exit with an error if a check fails.
 
@@ -165,6 +173,7 @@ def main(
         size: `full` is a random model of Qwen3-VL-2B's size and needs an 80 GB card. `small` runs on a CPU.
         scratch: a folder with 60 GB free, if the temporary folder lacks that.
         peak_tflops: the card's dense bf16 peak. It is known for the A100, H100 and H200.
+        cuda_graphs: let vLLM compile, as a real run does. Six engines then take some minutes longer to start.
     """
     if size == "full" and not torch.cuda.is_available():
         raise SystemExit("error: the full size needs a GPU; --size small runs on a CPU")
@@ -173,10 +182,11 @@ def main(
     with tempfile.TemporaryDirectory(dir=scratch) as name:
         result = in_own_process(_compare_passes, Path(name) / "model", _SIZES[size], peak_tflops)
         print(json.dumps(result), file=sys.stderr)  # in case training fails
-        steps = _train_and_resume(Path(name), _SIZES[size], engine)
+        steps = _train_and_resume(Path(name), _SIZES[size], engine, cuda_graphs)
     checks = {
         "packed log-probs equal plain ones": result["logprob_difference"] < 0.05,
         "the packed gradient equals the plain one": result["gradient_difference"] < 0.1,
+        "the resumed policy has left its reference": steps[1]["kl"] > max(1e-6, 10 * steps[0]["kl"]),
         "each step is logged once": [step["step"] for step in steps] == [1, 2],
         "every update has a finite gradient": all(step["grad_norm"] and not step["skipped_updates"] for step in steps),
         "the engine follows the trainer": all(step["logprob_gap"] < 0.05 for step in steps),

@@ -72,7 +72,9 @@ def main(data: Path | None = None, images: int = 2) -> None:
             result[f"{role}_questions"] = sum(
                 len(each.answers) + len(each.ratings) for group in scores for each in group
             )
-    print(json.dumps(result | {"speedup": round(sum(result["plain"].values()) / sum(result["ours"].values()), 2)}))
+        result[label]["both"] = round(sum(result[label].values()), 2)
+    speedups = {role: round(seconds / result["ours"][role], 1) for role, seconds in result["plain"].items()}
+    print(json.dumps(result | {"speedup": speedups}))
 
 
 if __name__ == "__main__":

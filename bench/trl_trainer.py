@@ -111,7 +111,10 @@ def compare_gradients(s: grpo.Settings, photo: Path) -> dict[str, Any]:
     norm = torch.nn.utils.get_total_norm
     error = float(norm([gradients[1][name] - each for name, each in theirs.items()]) / norm(theirs.values()))
     return {
-        "equal": error < 1e-3 and abs(our_loss - loss.item()) < 1e-4 and gradients[1].keys() == theirs.keys(),
+        "equal": error < 1e-3
+        and figures["clip_fraction"] > 0
+        and abs(our_loss - loss.item()) < 1e-4
+        and gradients[1].keys() == theirs.keys(),
         "our_loss": our_loss,
         "trl_loss": loss.item(),
         "relative_gradient_error": error,

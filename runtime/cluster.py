@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from tqdm import tqdm
 
-from runtime.launch import RENDEZVOUS
+from runtime.launch import RENDEZVOUS, threads_per_rank
 
 _T = TypeVar("_T")
 
@@ -23,7 +23,9 @@ class Cluster:
         on_gpu = torch.cuda.is_available()
         if not dist.is_initialized():
             _join("nccl" if on_gpu else "gloo", timedelta(minutes=timeout_minutes))
-        os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or accelerate chooses, and warns
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_rank(1)))  # or accelerate chooses, and warns
+        # With these from accelerate's config file, transformers would load zeros on all ranks but the first.
+        os.environ.update(ACCELERATE_USE_FSDP="false", FSDP_CPU_RAM_EFFICIENT_LOADING="false")
         # Precision is set where a model is sharded, whatever accelerate's config file says.
         self.accelerator = Accelerator(cpu=not on_gpu, mixed_precision="no")
         self.rank, self.size = dist.get_rank(), dist.get_world_size()

@@ -1,4 +1,4 @@
-"""Writes that survive a kill or a full disk: a file or folder is either the old one or the whole new one."""
+"""Writes that survive a kill or a full disk: a half-written file or folder never bears its name."""
 
 import json
 import math
@@ -50,6 +50,12 @@ def remove_folder(path: Path) -> None:
     doomed = path.with_name(f".{path.name}.old.partial")
     _delete(doomed)
     shutil.rmtree(path.rename(doomed))
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete what a killed process was writing or deleting in `folder`."""
+    for path in folder.glob(".*.partial"):
+        _delete(path)
 
 
 def write_text(path: Path, text: str) -> None:

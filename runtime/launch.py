@@ -12,6 +12,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
+import torch
+
 from runtime.errors import UserError
 
 RENDEZVOUS = "CCCAPTION_RENDEZVOUS"  # names the file through which the ranks started here find each other
@@ -54,8 +56,13 @@ def is_first_process() -> bool:
     return RENDEZVOUS not in os.environ and os.environ.get("RANK", "0") == "0"
 
 
+def threads_per_rank(processes: int) -> int:
+    """Beside a GPU, idle threads spin and starve the one that feeds it."""
+    return 1 if torch.cuda.is_available() else max(1, torch.get_num_threads() // processes)
+
+
 def _start_rank(rank: int, processes: int, store: str) -> subprocess.Popen[bytes]:
-    defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))}
+    defaults = {"OMP_NUM_THREADS": str(threads_per_rank(processes))}
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": processes}
     environment = defaults | dict(os.environ) | {RENDEZVOUS: store} | {key: str(value) for key, value in place.items()}
     # In a session of its own, a rank doesn't get the terminal's Ctrl-C. The launcher ends it.

@@ -12,7 +12,7 @@ GIB = 2**30
 PREFILL_TOKENS = 8192  # what an engine reads in one forward
 _USABLE = 0.9  # the rest covers CUDA, NCCL and fragmentation
 _ENGINE_WORKSPACE = 2 * GIB  # activations, sampling and CUDA graphs
-_POLICY_CACHE_WEIGHT = 4  # against 1 for a judge, whose requests end after a single token
+_POLICY_CACHE_WEIGHT = 8  # against 1 for a judge, whose requests end after a single token
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Budget:
 
     weight_bytes: int
     cache_bytes: int
+    cache_tokens: int
     share: float  # of the whole card
 
 
@@ -38,7 +39,7 @@ class Plan:
         ]
         lines += [
             f"  {role} engine: {budget.weight_bytes / GIB:.1f} weights + {budget.cache_bytes / GIB:.1f} cache "
-            f"+ {_ENGINE_WORKSPACE / GIB:.1f} workspace"
+            f"({budget.cache_tokens:,} tokens) + {_ENGINE_WORKSPACE / GIB:.1f} workspace"
             for role, budget in self.engines.items()
         ]
         return "\n".join(lines)
@@ -67,9 +68,10 @@ def plan_memory(
 
     claims = {role: _POLICY_CACHE_WEIGHT if role == "policy" else 1 for role in engines}
     budgets = {}
-    for role in engines:
+    for role, (spec, _) in engines.items():
         cache = least[role] + max(spare, 0) * claims[role] // sum(claims.values())
-        budgets[role] = Budget(weights[role], cache, (weights[role] + cache + _ENGINE_WORKSPACE) / card_bytes)
+        share = (weights[role] + cache + _ENGINE_WORKSPACE) / card_bytes
+        budgets[role] = Budget(weights[role], cache, cache // _cache_bytes_per_token(spec, dtype), share)
     plan = Plan(card_bytes, state, activations, budgets)
     if spare < 0:
         remedies = [] if activation_checkpointing else ["add --activation-checkpointing"]
@@ -96,10 +98,10 @@ def _activation_bytes(spec: ModelSpec, tokens: int, dtype: torch.dtype, checkpoi
     vision_layers = getattr(vision, "depth", None) or vision.num_hidden_layers
     patches_per_token = (getattr(vision, "spatial_merge_size", None) or spec.config.scale_factor) ** 2
     # For each token, a layer saves about 20 vectors of its width, 4 of its MLP's width and a row of the mask.
-    # Images are taken to fill half of a micro-batch.
+    # With short captions, a micro-batch is nearly all image.
     stacks = [
         (text.num_hidden_layers, tokens, text.hidden_size, 20 * text.hidden_size + 4 * text.intermediate_size + tokens),
-        (vision_layers, tokens * patches_per_token // 2, vision.hidden_size, 20 * vision.hidden_size),
+        (vision_layers, tokens * patches_per_token, vision.hidden_size, 20 * vision.hidden_size),
     ]
     values = sum(
         count * (layers * width + saved if checkpointing else layers * saved) for layers, count, width, saved in stacks

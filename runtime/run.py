@@ -16,7 +16,7 @@ import filelock
 from runtime.checkpoints import checkpoint_step, list_checkpoints
 from runtime.cluster import Cluster
 from runtime.errors import UserError
-from runtime.files import append_lines, read_json, read_lines, write_lines, write_text, writing
+from runtime.files import append_lines, read_json, read_lines, remove_leftovers, write_lines, write_text, writing
 from runtime.settings import RunSettings, flag
 
 RUN_FORMAT = 1
@@ -59,6 +59,8 @@ class Run:
         taken = [name for name in (*_STEP_LOGS, "checkpoints", "final", "report.html") if (self.folder / name).exists()]
         if taken and not (self.folder / "config.json").exists():
             raise UserError(f"{self.folder} holds {taken[0]} but no config.json of a run; use another --out")
+        for name in ("", "checkpoints", "exports"):
+            remove_leftovers(self.folder / name)
         return next(reversed(list_checkpoints(self.folder)), None)
 
     def check(self, last_step: int, contents: dict[str, Any]) -> None:

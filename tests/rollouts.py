@@ -24,6 +24,7 @@ CASES = {
     "even": (4, {}),
     "uneven": (3, {"micro_batch_tokens": 1, "loss_norm": "token"}),
     "fewer_images_than_ranks": (1, {"freeze_vision": True}),
+    "bf16": (3, {"precision": "bf16", "micro_batch_tokens": 1}),
     "checkpointed": (3, {"activation_checkpointing": True}),
 }
 
@@ -64,7 +65,7 @@ def gradients(models, groups, rewards, s, lr=0.0):
 def run_case(name, cluster, case):
     count, changes = CASES[case]
     s = replace(SETTINGS, **changes)
-    models = load(name, cluster, s)
+    models = load(name, cluster, s, torch.bfloat16 if s.precision else torch.float32)
     (gradient,), figures = gradients(models, *fixed_groups(models.policy.spec, count), s)
     return gradient | {key: torch.tensor(figures[key]) for key in ("loss", "kl", "grad_norm", "logprob_gap")}
 
@@ -79,6 +80,7 @@ def main():
     # Only the last rank's rewards are bad.
     models = load(names[0], cluster, SETTINGS)
     seen, figures = gradients(models, fixed_groups(models.policy.spec, 2)[0], [[0, 1, 0], [0, np.nan, 1]], SETTINGS)
+    assert all(hasattr(each, "full_tensor") for each in models.reference.model.parameters()), "left gathered"
     print(f"rank {cluster.rank} applied {len(seen)} and skipped {figures['skipped_updates']}", flush=True)
 
 

@@ -9,6 +9,7 @@ from pytest import approx
 
 from runtime.errors import UserError
 from runtime.images import fit_image
+from runtime.memory import Budget
 from runtime.models import ModelSpec, Prompt
 from runtime.pictures import Picture
 from runtime.transformers_engine import TransformersEngine
@@ -164,3 +165,13 @@ def test_a_text_model_continues_bare_text(kind, models, cluster):
     ids = torch.tensor(engine.spec.encode_text(["Answer: red", "Answer: tan"]))
     logprobs = engine.spec.load(torch.float32)(ids).logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])
     assert result == approx(logprobs.sum((1, 2)).softmax(0).tolist(), rel=1e-3)
+
+
+@pytest.mark.vllm
+def test_vllm_takes_a_budget_and_refuses_to_see_other_image_tokens_than_the_trainer(models, cluster):
+    spec = ModelSpec(models["qwen3_vl"], MAX_PIXELS)
+    engine = VllmEngine(spec, 512, torch.bfloat16, Budget(0, 2**24, 0, 0.05), cuda_graphs=False)
+    engine.load_weights(spec.load(torch.float32).state_dict().items())  # the checksum holds in bf16 too
+    spec.processor.image_processor.size = {"shortest_edge": 32**2, "longest_edge": 32**2}
+    with pytest.raises(UserError, match="different tokens"):
+        engine.prepare(noise(0))

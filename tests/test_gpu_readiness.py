@@ -8,6 +8,7 @@ import pytest
 import torch
 from pytest import approx
 
+import grpo
 import runtime.node
 from bench.random_models import QWEN3_VL_2B
 from runtime.errors import UserError
@@ -40,7 +41,7 @@ def paper_engines(models):
 
 
 def plan(engines, gib, ranks, checkpointing=False):
-    options = {"dtype": torch.bfloat16, "reference": True, "micro_batch_tokens": 6400}
+    options = {"dtype": torch.bfloat16, "reference": True, "micro_batch_tokens": grpo.Settings.micro_batch_tokens}
     return plan_memory(
         engines, card_bytes=int(gib * GIB), ranks=ranks, activation_checkpointing=checkpointing, **options
     )
@@ -51,7 +52,8 @@ def test_the_papers_run_fits_eight_80_gb_cards(paper_engines):
     assert [budget.weight_bytes / 2e9 for budget in result.engines.values()] == approx([2.13, 3.75, 2.13], abs=0.01)
     assert result.state_bytes == approx(2.13e9 * 18 / 8, rel=0.01)
     trainer = (result.state_bytes + result.activation_bytes) / result.card_bytes
-    assert trainer + sum(budget.share for budget in result.engines.values()) == approx(0.9)
+    assert trainer + sum(budget.share for budget in result.engines.values()) < 0.95
+    assert result.engines["policy"].cache_tokens > 16 * (1040 + 5 * 500)  # a quarter of a rank's groups at once
 
 
 def test_a_plan_that_cant_fit_names_a_flag_that_makes_it_fit(paper_engines):

@@ -158,3 +158,17 @@ def test_two_ranks_with_three_vllm_engines_each_train_and_resume(settings):
     ((sample,),) = VllmEngine(spec, 512, torch.float32).generate([Prompt("Hi", noise(0))], [0], 1, 4)
     wanted = plain_logprobs(spec, spec.load(torch.float32), noise(0), "Hi", sample.tokens)
     assert sample.logprobs == pytest.approx(wanted.tolist(), abs=2e-3)
+
+
+def test_a_rank_that_never_answers_ends_the_job_at_the_timeout():
+    code = """
+import time
+from runtime.cluster import Cluster
+from runtime.launch import launch
+def work():
+    cluster = Cluster(timeout_minutes=0.2)
+    time.sleep(3600 * cluster.rank)
+    cluster.gather([0])
+launch(work, 2, str)
+"""
+    assert "12000ms" in finish(start("-c", code), status=1)

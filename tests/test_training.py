@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 from pytest import approx
 from safetensors.torch import load_file
 
@@ -17,6 +18,7 @@ from judges import Judges, ModelCompletenessJudge
 from runtime.checkpoints import list_checkpoints
 from runtime.errors import UserError
 from runtime.files import read_lines
+from runtime.models import ModelSpec
 from tests.helpers import VISION_FAMILIES, LetterJudge, final_weights, noise, same_weights, write_data
 
 
@@ -141,6 +143,7 @@ def test_limit_takes_a_seeded_subset(settings):
 def test_raising_steps_resumes_bit_for_bit(settings, changes):
     whole = quick(settings, steps=5, out=settings.out / "whole", **changes)
     quick(settings, steps=3, save_every=1, **changes)
+    (settings.out / "checkpoints" / ".step-000001.old.partial").mkdir()  # as a kill during pruning leaves it
     resumed = quick(settings, steps=5, save_every=1, **changes)
     assert same_weights(final_weights(whole.out), final_weights(resumed.out))
     assert [line | {"seconds": 0} for line in log(whole)] == [line | {"seconds": 0} for line in log(resumed)]
@@ -238,3 +241,21 @@ def test_the_report_is_offline_and_keeps_text_as_text(settings, tmp_path):
 def test_a_text_model_is_refused_where_images_are_needed(settings, models, changes, message):
     with pytest.raises(UserError, match=message):
         grpo.train(replace(settings, **{changes: models["llama"]}))
+
+
+def test_policy_engine_and_judge_see_one_upright_picture(settings, tmp_path, monkeypatch):
+    data, seen = write_data(tmp_path / "data", [(96, 48)]), []
+    upright, exif = noise(0, (96, 48)).image, Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise
+    upright.rotate(90, expand=True).save(data.parent / "0.png", exif=exif)
+    image_inputs = ModelSpec.image_inputs
+
+    def spy(spec, picture):
+        seen.append((spec.name, picture))
+        return image_inputs(spec, picture)
+
+    monkeypatch.setattr(ModelSpec, "image_inputs", spy)
+    grpo.train(s := replace(settings, data=data, steps=1))
+    seen = [(name, picture.image) for name, picture in seen if picture.path == data.parent / "0.png"]
+    assert {name for name, _ in seen} == {s.policy, s.completeness_judge, s.correctness_judge}
+    assert all(image.tobytes() == upright.tobytes() for _, image in seen)

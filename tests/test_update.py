@@ -89,7 +89,9 @@ def test_one_step_at_1e_6_with_bf16_compute_moves_the_master_weights(models, clu
 @pytest.fixture(scope="module")
 def two_ranks(models, tmp_path_factory):
     out = tmp_path_factory.mktemp("gradients")
-    return out, finish(start("-m", "tests.rollouts", out, *(models[family] for family in VISION_FAMILIES)))
+    # As `accelerate launch` sets them from an FSDP config.
+    config = {"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
+    return out, finish(start("-m", "tests.rollouts", out, *(models[family] for family in VISION_FAMILIES), **config))
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)

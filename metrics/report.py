@@ -160,7 +160,7 @@ def _group_card(groups: list[dict[str, Any]]) -> Card:
 
 def _items_text(name: str, items: list[Item]) -> Text:
     """`items` are about one caption."""
-    figures, first = {}, items[0]
+    figures, first = dict[str, str](), items[0]
     for item in items:
         scores = [(key, ratio) for key, ratio in item.ratios.items() if key != "length" and not key.endswith("_pooled")]
         figures |= {

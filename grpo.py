@@ -8,6 +8,7 @@ docs/method.md lists our choices, and where the query sampler departs from the s
 """
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,14 +21,15 @@ from torch import Tensor
 from judges import Judges, ModelCompletenessJudge, ModelCorrectnessJudge, probe, read_prompts, report_probe
 from metrics.report import write_training_report
 from metrics.rollouts import before_and_after, brief, summarise
+from metrics.updates import UpdateLog
 from rewards import Group, Score, group_record, score_groups
 from runtime.checkpoints import export_model, load_checkpoint, save_checkpoint
 from runtime.cluster import Cluster
-from runtime.data import Example
+from runtime.data import Dataset, Example
 from runtime.errors import UserError, user_errors
 from runtime.launch import is_first_process, launch
 from runtime.loader import Item, Loader, Schedule, in_batches
-from runtime.models import ModelSpec, Prompt
+from runtime.models import Prompt
 from runtime.node import Models, check_machine, load_models
 from runtime.packing import Batch
 from runtime.policy import Policy
@@ -35,7 +37,7 @@ from runtime.run import Run, resume_hint, timed
 from runtime.seeds import derive_seed
 from runtime.settings import RunSettings, parse_flags
 from runtime.splits import load_splits, subset
-from sampler import QuerySampler, initial_contributions, tries_on_images
+from sampler import QuerySampler, initial_contributions, tries_on_captions, tries_on_images
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,10 @@ class Settings(RunSettings):
     divide_by_std: bool = True  # without it, advantages are only centred, as in Dr. GRPO
     importance_cap: float | None = None  # correct for the engine's mismatch, with weights truncated here
 
+    @property
+    def weighs_queries(self) -> bool:
+        return self.dynamic_sampling and self.alpha > 0
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require("at least 2", lambda x: x >= 2, "group_size")
@@ -129,7 +135,8 @@ _LOGGED_GROUPS = 6  # of each step and each validation
 def token_logprobs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
     """log softmax(logits / T) at each token. `[..., V]` and `[...]`, already aligned, to `[...]`."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return (logits / temperature).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+    logits = logits if temperature == 1 else logits / temperature  # a copy of the logits isn't free
+    return logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
 
 
 def group_advantages(rewards: Tensor, divide_by_std: bool = True) -> Tensor:
@@ -183,10 +190,9 @@ class _MicroBatch:
     old_logp: Tensor | None = None
 
 
-def _micro_batches(groups: list[Group], rewards: list[list[float]], policy: Policy, s: Settings) -> list[_MicroBatch]:
+def _micro_batches(groups: list[Group], advantages: Tensor, policy: Policy, s: Settings) -> list[_MicroBatch]:
     """One update's work for this rank. The weights count all ranks' captions, so no split changes the gradient."""
     captions = [caption for group in groups for caption in group.captions]
-    advantages = group_advantages(torch.tensor(rewards).float().view(-1, s.group_size), s.divide_by_std).flatten()
     lengths = torch.tensor([len(caption.tokens) for caption in captions], dtype=torch.long)
     weights = loss_weights(lengths, policy.cluster.gather(lengths.tolist()), s.loss_norm, s.max_new_tokens)
     micro_batches = []
@@ -194,56 +200,51 @@ def _micro_batches(groups: list[Group], rewards: list[list[float]], policy: Poli
         members = torch.tensor(batch.members, dtype=torch.long)
         owner = members.repeat_interleave(lengths[members])  # each token's caption
         engine_logp = torch.tensor([logp for member in batch.members for logp in captions[member].logprobs])
-        per_token = (values.to(policy.cluster.device) for values in (advantages[owner], weights[owner], engine_logp))
-        micro_batches.append(_MicroBatch(batch, *per_token))
+        per_token = advantages.flatten()[owner], weights[owner], engine_logp
+        micro_batches.append(_MicroBatch(batch, *(values.to(policy.cluster.device) for values in per_token)))
     return micro_batches
 
 
+def _loss(logp: Tensor, ref_logp: Tensor | None, micro: _MicroBatch, s: Settings) -> tuple[Tensor, dict[str, Tensor]]:
+    """Σ weight·(β·KL − surrogate) over a micro-batch's tokens, and diagnostics for each token."""
+    old_logp = logp.detach() if micro.old_logp is None else micro.old_logp
+    surrogate = clipped_surrogate(logp, old_logp, micro.advantages, s.epsilon, s.epsilon_high)
+    clipped = surrogate < (logp - old_logp).exp() * micro.advantages
+    if s.importance_cap:
+        surrogate = surrogate * importance_weights(old_logp, micro.engine_logp, s.importance_cap)
+    kl = torch.zeros_like(logp) if ref_logp is None else kl_estimate(logp, ref_logp)
+    loss = (micro.weights * (s.beta * kl - surrogate)).sum()
+    return loss, {"kl": kl.detach(), "clip_fraction": clipped, "logprob_gap": (old_logp - micro.engine_logp).abs()}
+
+
 def update(
-    groups: list[Group], rewards: list[list[float]], models: Models, optimizer: torch.optim.Optimizer, s: Settings
+    groups: list[Group], advantages: Tensor, models: Models, optimizer: torch.optim.Optimizer, s: Settings
 ) -> dict[str, Any]:
-    """Take the optimizer steps of one rollout, from this rank's groups, and return the diagnostics of all ranks."""
+    """Take one rollout's optimizer steps, from this rank's groups and their `[groups, G]` advantages."""
     policy, reference = models.policy, models.reference
 
     def logprobs(model: Policy, micro: _MicroBatch) -> Tensor:
         return model(micro.batch, lambda logits, tokens: token_logprobs(logits, tokens, s.temperature))
 
-    turns = [group.item.position // s.images_per_update for group in groups]
+    # A group's update follows from its place in the whole batch, so a rank may have nothing for one.
+    update_of = [group.item.position // s.images_per_update for group in groups]
     updates = []
-    for turn in sorted(set(policy.cluster.gather(turns))):
-        mine = [i for i in range(len(groups)) if turns[i] == turn]
-        updates.append(_micro_batches([groups[i] for i in mine], [rewards[i] for i in mine], policy, s))
+    for number in sorted(set(policy.cluster.gather(update_of))):
+        mine = [i for i in range(len(groups)) if update_of[i] == number]
+        updates.append(_micro_batches([groups[i] for i in mine], advantages[mine], policy, s))
     with torch.no_grad():  # during the first update π is still π_old, so that one needs no extra pass
-        for micro in (micro for later in updates[1:] for micro in later):
+        for micro in itertools.chain(*updates[1:]):
             micro.old_logp = logprobs(policy, micro)
 
-    sums, norms = torch.zeros(4, device=policy.cluster.device), []
+    log = UpdateLog()
     for micro_batches in updates:
         for micro in micro_batches:
             ref_logp = logprobs(reference, micro) if reference else None
-            logp = logprobs(policy, micro)
-            old_logp = logp.detach() if micro.old_logp is None else micro.old_logp
-            surrogate = clipped_surrogate(logp, old_logp, micro.advantages, s.epsilon, s.epsilon_high)
-            clipped = surrogate < (logp - old_logp).exp() * micro.advantages
-            if s.importance_cap:
-                surrogate = surrogate * importance_weights(old_logp, micro.engine_logp, s.importance_cap)
-            kl = torch.zeros_like(logp) if ref_logp is None else kl_estimate(logp, ref_logp)
-            losses = micro.weights * (s.beta * kl - surrogate)
-            policy.backward(losses.sum())
-            sums += torch.stack([losses, kl, clipped, (old_logp - micro.engine_logp).abs()]).detach().sum(1)
-        norms.append(policy.step(optimizer, s.max_grad_norm))
-
-    loss, kl_sum, clip_count, gap = torch.tensor(policy.cluster.gather([sums.tolist()])).sum(0).tolist()
-    tokens = sum(policy.cluster.gather([len(caption.tokens) for group in groups for caption in group.captions]))
-    finite = [norm for norm in norms if norm < torch.inf]
-    return {
-        "loss": loss / len(updates),
-        "kl": kl_sum / tokens if reference else None,
-        "clip_fraction": clip_count / tokens,
-        "logprob_gap": gap / tokens,
-        "grad_norm": sum(finite) / len(finite) if finite else None,
-        "skipped_updates": len(norms) - len(finite),
-    }
+            loss, diagnostics = _loss(logprobs(policy, micro), ref_logp, micro, s)
+            policy.backward(loss)
+            log.add(loss, diagnostics)
+        log.grad_norms.append(policy.step(optimizer, s.max_grad_norm))
+    return log.summary(policy.cluster) | ({} if reference else {"kl": None})
 
 
 class Trainer:
@@ -255,77 +256,101 @@ class Trainer:
         self.policy, self.engine = models.policy, models.engines["policy"]
         self.viewers = [engine for role, engine in models.engines.items() if role != "completeness"]
         self.loader = Loader(self.cluster, s.max_pixels)
+        self.chunk = max(s.images_per_step, 8)  # images at once, outside the training steps
         parameters = self.policy.trained_parameters().values()
         self.optimizer = torch.optim.AdamW(parameters, s.lr, weight_decay=s.weight_decay, fused=True)
-        self.sampler = QuerySampler(
-            [len(each.queries) for each in examples], s.queries_per_image, s.variance_weight, s.seed
-        )
-        self.dynamic = s.dynamic_sampling and s.alpha > 0
+        query_counts = [len(example.queries) for example in examples]
+        self.sampler = QuerySampler(query_counts, s.queries_per_image, s.variance_weight, s.seed)
 
     def step(self, items: list[Item], epoch: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """One step of GRPO on this rank's images. Returns the figures and the judged groups of all ranks."""
-        seconds: dict[str, float] = {}
+        s, seconds = self.s, dict[str, float]()
         with timed(seconds, "rollout"):
             queries = [self.sampler.draw(item.index, epoch) for item in items]
-            groups = self.rollout(items, queries, self.s.group_size, f"epoch {epoch}")
+            groups = self.rollout(items, s.group_size, f"epoch {epoch}", queries)
         with timed(seconds, "judge"):
-            scores = score_groups(groups, self.judges, self.s.alpha, self.s.max_sub_captions)
-            records = self._gather(groups, scores)
+            scores, records = self.judge(groups)
         with timed(seconds, "update"):
-            rewards = [[score.reward for score in group] for group in scores]
-            diagnostics = update(groups, rewards, self.models, self.optimizer, self.s)
+            rewards = torch.tensor([[score.reward for score in group] for group in scores], dtype=torch.float32)
+            advantages = group_advantages(rewards.view(-1, s.group_size), s.divide_by_std)
+            diagnostics = update(groups, advantages, self.models, self.optimizer, s)
         with timed(seconds, "sync"):
             self.policy.sync(self.engine)
-        for record in records if self.dynamic else []:
-            asked = [query["index"] for query in record["queries"]]
-            self.sampler.update(record["example"], asked, [caption["answers"] for caption in record["captions"]])
-        return summarise(records, self.s.alpha) | diagnostics | self.sampler.spread() | {"seconds": seconds}, records
+        if s.weighs_queries:
+            for record in records:  # every rank keeps the whole sampler
+                asked = [query["index"] for query in record["queries"]]
+                self.sampler.update(record["example"], asked, [caption["answers"] for caption in record["captions"]])
+        return summarise(records, s.alpha) | diagnostics | self.sampler.spread() | {"seconds": seconds}, records
 
-    def rollout(self, items: list[Item], queries: list[list[int]] | None, size: int, occasion: str) -> list[Group]:
-        """Sample `size` captions for each image, to face the given queries or else all of them."""
+    def rollout(self, items: list[Item], n: int, occasion: str, queries: list[list[int]] | None = None) -> list[Group]:
+        """Sample `n` captions for each image, to face the given queries or else all of them."""
+        queries = queries or [list(range(len(item.example.queries))) for item in items]
         seeds = [derive_seed(self.s.seed, occasion, item.index) for item in items]
         prompts = [Prompt(self.s.prompt, item.picture) for item in items]
-        captions = self.engine.generate(prompts, seeds, size, self.s.max_new_tokens, self.s.temperature)
-        return list(map(Group, items, captions, queries or [list(range(len(i.example.queries))) for i in items], seeds))
+        captions = self.engine.generate(prompts, seeds, n, self.s.max_new_tokens, self.s.temperature)
+        return [Group(*parts) for parts in zip(items, captions, queries, seeds, strict=True)]
+
+    def judge(self, groups: list[Group]) -> tuple[list[list[Score]], list[dict[str, Any]]]:
+        """This rank's scores, and the records of all ranks' groups in the batch's order."""
+        scores = score_groups(groups, self.judges, self.s.alpha, self.s.max_sub_captions)
+        records = self.cluster.gather(list(map(group_record, groups, scores)))
+        return scores, sorted(records, key=lambda record: record["position"])
 
     def validate(self, examples: list[Example], step: int) -> None:
         """Score held-out images on all their queries, with the same seeds each time."""
         records = []
-        for items in self.loader.stream(examples, in_batches(0, len(examples), self._chunk), self.viewers):
-            groups = self.rollout(items, None, self.s.group_size, "validation")
-            records += self._gather(groups, score_groups(groups, self.judges, self.s.alpha, self.s.max_sub_captions))
+        for items in self.loader.stream(examples, in_batches(0, len(examples), self.chunk), self.viewers):
+            records += self.judge(self.rollout(items, self.s.group_size, "validation"))[1]
         figures = summarise(records, self.s.alpha)
         self.run.log("validation", {"step": step, **figures, "groups": records[:_LOGGED_GROUPS]})
         self.cluster.print(f"validation at step {step}: {brief(figures)}")
 
     def start_sampler(self) -> None:
         """Set each query's contribution to its failure rate over m tries. The work is shared and saved as it goes."""
-        s, judge = self.s, self.judges.completeness
-        on_images = s.sampler_start == "image"
-
-        def tries(items: list[Item]) -> list[Any]:
-            if on_images and isinstance(judge, ModelCompletenessJudge):
-                return tries_on_images(judge, items, s.sampler_tries)
-            scores = score_groups(self.rollout(items, None, s.sampler_tries, "start"), Judges(judge), 1, 0)
-            return [[[verdict.score for verdict in score.answers] for score in group] for group in scores]
+        judge: Any = self.judges.completeness
+        on_images, m = self.s.sampler_start == "image", self.s.sampler_tries
 
         def compute(done: int) -> Iterator[list[Any]]:
-            batches = in_batches(done, len(self.examples), self._chunk)
+            batches = self.cluster.progress(in_batches(done, len(self.examples), self.chunk), "Starting the sampler")
             engine = self.models.engines["completeness" if on_images else "policy"]
-            bar = self.cluster.progress(batches, "Starting the sampler")
-            for _, items in zip(bar, self.loader.stream(self.examples, batches, [engine]), strict=True):
-                outcomes = zip(items, tries(items), strict=True)
-                yield [(item.index, initial_contributions(each).tolist()) for item, each in outcomes]
+            for items in self.loader.stream(self.examples, batches, [engine]):
+                if on_images:
+                    tries = tries_on_images(judge, items, m)
+                else:
+                    tries = tries_on_captions(judge, self.rollout(items, m, "start"))
+                yield [(item.index, initial_contributions(t).tolist()) for item, t in zip(items, tries, strict=True)]
 
         for index, contributions in self.run.accumulate("contributions", compute):
             self.sampler.of(index)[:] = contributions
 
-    @property
-    def _chunk(self) -> int:
-        return max(self.s.images_per_step, 8)
+    def fit(self, schedule: Schedule, last_step: int, held_out: Dataset | None) -> None:
+        """Go from the last checkpoint, or else from the start, to `last_step`."""
+        s, run, contributions = self.s, self.run, torch.from_numpy(self.sampler.contributions)
+        if run.checkpoint:
+            self.cluster.print(f"Resuming from {run.checkpoint}")
+            contributions[:] = load_checkpoint(run.checkpoint, self.policy, self.optimizer)["contributions"]
+        self.policy.sync(self.engine)  # on a new run too, so that a broken sync shows at once
+        if not run.checkpoint and s.weighs_queries and s.sampler_start != "uniform":
+            self.start_sampler()
+        if not run.checkpoint and held_out:
+            self.validate(held_out.examples, 0)
 
-    def _gather(self, groups: list[Group], scores: list[list[Score]]) -> list[dict[str, Any]]:
-        return sorted(self.cluster.gather(list(map(group_record, groups, scores))), key=lambda each: each["position"])
+        steps = range(run.step + 1, last_step + 1)
+        batches = self.loader.stream(self.examples, map(schedule.batch, steps), self.viewers)
+        for step, items in zip(self.cluster.progress(steps, "Training", done=run.step), batches, strict=True):
+            figures, records = self.step(items, schedule.epoch(step))
+            run.log("metrics", {"step": step, "epoch": schedule.epoch(step), **figures})
+            run.log_rollouts([{"step": step, **record} for record in records[:_LOGGED_GROUPS]])
+            self.cluster.print(f"step {step}/{last_step}: {brief(figures)}")
+            if held_out and (step % s.val_every == 0 or step == last_step):
+                self.validate(held_out.examples, step)
+            if s.export_every and step % s.export_every == 0:
+                export_model(s.out / "exports" / f"step-{step:06}", self.policy)
+            if step % s.save_every == 0 or step == last_step:
+                extras = {"contributions": contributions}
+                save_checkpoint(s.out, step, self.policy, self.optimizer, extras, s.keep_checkpoints)
+            if step % s.save_every == 0 and step < last_step:
+                self.cluster.on_main(lambda: write_training_report(s.out))
 
 
 def train(s: Settings, judges: Judges | None = None) -> None:
@@ -337,43 +362,17 @@ def train(s: Settings, judges: Judges | None = None) -> None:
         dataset = subset(dataset, s.limit, s.seed)
         schedule = Schedule(len(dataset.examples), s.images_per_step, s.seed)
         last_step = s.steps or s.epochs * schedule.steps_per_epoch
-        run.check(last_step, {"data": dataset.digest, "judge_prompts": prompts})
+        contents = {"data": dataset.digest, "judge_prompts": prompts}
+        run.check(last_step, contents | ({"val_data": held_out.digest} if held_out else {}))
 
-        models = _load_models(s, cluster, _judge_models(s) if judges is None else {}, custom_judges=judges is not None)
-        trainer = Trainer(s, run, dataset.examples, models, judges or _model_judges(s, models, prompts))
+        trainer = Trainer(s, run, dataset.examples, *_load(s, cluster, judges, prompts))
         if judges is None and not run.checkpoint:
             names = s.completeness_judge, s.correctness_judge
             cluster.on_main(lambda: report_probe(probe(trainer.judges, trainer.loader.picture), *names))
         run.begin({"data": dataset.summary()})
-        if run.checkpoint:
-            cluster.print(f"Resuming from {run.checkpoint}")
-            extras = load_checkpoint(run.checkpoint, models.policy, trainer.optimizer)
-            trainer.sampler.contributions[:] = extras["contributions"].numpy()
-        models.policy.sync(trainer.engine)  # on a new run too, so that a broken sync shows at once
-        if not run.checkpoint:
-            if trainer.dynamic and s.sampler_start != "uniform":
-                trainer.start_sampler()
-            if held_out:
-                trainer.validate(held_out, 0)
+        trainer.fit(schedule, last_step, held_out)
 
-        steps = range(run.step + 1, last_step + 1)
-        batches = trainer.loader.stream(dataset.examples, map(schedule.batch, steps), trainer.viewers)
-        for step, items in zip(cluster.progress(steps, "Training", done=run.step), batches, strict=True):
-            figures, records = trainer.step(items, schedule.epoch(step))
-            run.log("metrics", {"step": step, "epoch": schedule.epoch(step), **figures})
-            run.log_rollouts([{"step": step, **record} for record in records[:_LOGGED_GROUPS]])
-            cluster.print(f"step {step}/{last_step}: {brief(figures)}")
-            if held_out and (step % s.val_every == 0 or step == last_step):
-                trainer.validate(held_out, step)
-            if s.export_every and step % s.export_every == 0:
-                export_model(s.out / "exports" / f"step-{step:06}", models.policy)
-            if step % s.save_every == 0 or step == last_step:
-                extras = {"contributions": torch.from_numpy(trainer.sampler.contributions)}
-                save_checkpoint(s.out, step, models.policy, trainer.optimizer, extras, s.keep_checkpoints)
-                if step < last_step:
-                    cluster.on_main(lambda: write_training_report(s.out))
-
-        export_model(s.out / "final", models.policy)
+        export_model(s.out / "final", trainer.policy)
         cluster.on_main(lambda: write_training_report(s.out))
         cluster.print(cluster.on_main(lambda: before_and_after(s.out)))
         cluster.print(f"Model: {s.out / 'final'}\nReport: {s.out / 'report.html'}")
@@ -385,30 +384,29 @@ def _judge_models(s: Settings) -> dict[str, str]:
     return {role: name for role, (name, weight) in roles.items() if weight or s.watch_judges}
 
 
-def _load_models(s: Settings, cluster: Cluster, judges: dict[str, str], custom_judges: bool) -> Models:
-    specs = {role: ModelSpec(name, s.max_pixels) for role, name in ({"policy": s.policy} | judges).items()}
-    for role, option in (("policy", "--policy"), ("correctness", "--correctness-judge")):
-        if role in specs and not specs[role].sees:
-            raise UserError(f"{option} {specs[role].name} can't see images; name a vision-language model")
-    starts_on_images = s.dynamic_sampling and s.alpha > 0 and s.sampler_start == "image"
-    if starts_on_images and (custom_judges or not specs["completeness"].sees):
-        raise UserError("The completeness judge can't be shown images; use --sampler-start captions or uniform")
-    return load_models(
+def _load(s: Settings, cluster: Cluster, judges: Judges | None, prompts: dict[str, str]) -> tuple[Models, Judges]:
+    starts_on_images = s.weighs_queries and s.sampler_start == "image"
+    if judges:
+        if missing := [role for role in _judge_models(s) if getattr(judges, role) is None]:
+            raise UserError(f"α = {s.alpha}, but there is no {missing[0]} judge; give one, or take its weight away")
+        if starts_on_images:
+            raise UserError("A custom completeness judge isn't shown images; use --sampler-start captions or uniform")
+    names = {"policy": s.policy} | ({} if judges else _judge_models(s))
+    models = load_models(
         s,
         cluster,
-        specs.pop("policy"),
-        {role: (spec, s.judge_context) for role, spec in specs.items()},
+        names,
+        viewers=[role for role in names if role != "completeness" or starts_on_images],
         prompt=s.prompt,
+        max_pixels=s.max_pixels,
         max_new_tokens=s.max_new_tokens,
+        judge_context=s.judge_context,
         precision=s.precision,
         freeze_vision=s.freeze_vision,
         with_reference=s.beta > 0,
     )
-
-
-def _model_judges(s: Settings, models: Models, prompts: dict[str, str]) -> Judges:
     reader, viewer = models.engines.get("completeness"), models.engines.get("correctness")
-    return Judges(
+    return models, judges or Judges(
         ModelCompletenessJudge(reader, s.completeness_style, s.soft_completeness, prompts) if reader else None,
         ModelCorrectnessJudge(viewer, s.correctness_style, prompts) if viewer else None,
     )

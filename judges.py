@@ -85,7 +85,7 @@ class ModelCompletenessJudge:
             # After "Option" only a letter fits, whereas a free reply's "C" might be the start of "Cannot".
             return Prompt(text, reply="Option") if self.style == "letter" else Prompt(text, chat=False)
 
-        candidates = [_letters(query) if self.style == "letter" else query.options for query in queries]
+        candidates = [_letters(query) if self.style == "letter" else _words(query) for query in queries]
         results = _choose(self.engine, prompt, [caption for caption, _ in items], candidates)
         return [
             Verdict(p[query.answer] if p and self.soft else _is_likeliest(p, query.answer), cut)
@@ -123,6 +123,12 @@ def _fields(query: Query) -> dict[str, str]:
 
 def _letters(query: Query) -> list[str]:
     return list(LETTERS[: len(query.options)])
+
+
+def _words(query: Query) -> tuple[str, ...]:
+    """Unless the options are closed, "black" is always at least as likely as "black and white"."""
+    nested = any(a != b and a.startswith(b) for a in query.options for b in query.options)
+    return tuple(f"{option}." for option in query.options) if nested else query.options
 
 
 def _is_likeliest(probabilities: list[float] | None, option: int) -> float:
@@ -203,14 +209,14 @@ def report_probe(figures: dict[str, float], completeness_name: str, correctness_
     if figures.get("accuracy", 1) < 0.43:
         problems.append(
             f"the completeness judge {completeness_name} scores {figures['accuracy']:.2f} on captions that state the "
-            "answer, where chance is 0.25. Use a larger one, or --completeness-style cloze."
+            "answer, where chance is 0.25. Small models need --completeness-style cloze."
         )
     if figures.get("image_effect", 1) < 1e-3:
         problems.append(f"the correctness judge {correctness_name} doesn't see the image: all pictures rate the same.")
     if figures.get("auc", 1) < 0.76:
         problems.append(
             f"the correctness judge {correctness_name} tells true sentences from false with an AUC of "
-            f"{figures['auc']:.2f}, where chance is 0.5. Use a larger one, or --correctness-style yesno."
+            f"{figures['auc']:.2f}, where chance is 0.5. Small models need --correctness-style yesno."
         )
     for problem in problems:
         print(f"warning: {problem}", file=sys.stderr)

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from judges import ModelCompletenessJudge, rotate
+from judges import CompletenessJudge, Judges, ModelCompletenessJudge, rotate
+from rewards import Group, score_groups
 from runtime.loader import Item
 from runtime.seeds import random_stream
 
@@ -32,7 +33,7 @@ def inclusion_probabilities(contributions: ArrayLike, k: int) -> np.ndarray:
 
 def initial_contributions(outcomes: ArrayLike) -> np.ndarray:
     """c = max(floor, the failure rate). `[m, n]` outcomes of m tries at n queries to `[n]`."""
-    return np.maximum(CONTRIBUTION_FLOOR, 1 - np.mean(outcomes, axis=0))
+    return np.maximum(CONTRIBUTION_FLOOR, 1 - np.asarray(outcomes).mean(axis=0))
 
 
 def tries_on_images(judge: ModelCompletenessJudge, items: list[Item], m: int) -> list[np.ndarray]:
@@ -40,6 +41,12 @@ def tries_on_images(judge: ModelCompletenessJudge, items: list[Item], m: int) ->
     asked = [(item.picture, rotate(query, i)) for item in items for i in range(m) for query in item.example.queries]
     right = iter(judge.look(asked))
     return [np.array([[next(right) for _ in item.example.queries] for _ in range(m)]) for item in items]
+
+
+def tries_on_captions(judge: CompletenessJudge, groups: list[Group]) -> list[np.ndarray]:
+    """Our other start: a try is one caption by the initial policy. `[m, n]` for each group."""
+    scores = score_groups(groups, Judges(judge), alpha=1, max_sub_captions=0)
+    return [np.array([[verdict.score for verdict in score.answers] for score in group]) for group in scores]
 
 
 class QuerySampler:
@@ -65,7 +72,7 @@ class QuerySampler:
 
         The paper adds this at the end of each epoch. An example is drawn once an epoch, so adding it now is the same.
         """
-        self.of(example)[queries] += self.variance_weight * np.var(outcomes, axis=0)
+        self.of(example)[queries] += self.variance_weight * np.asarray(outcomes).var(axis=0)
 
     def spread(self) -> dict[str, float]:
         return {"contribution_mean": self.contributions.mean(), "contribution_std": self.contributions.std()}

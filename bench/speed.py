@@ -4,6 +4,8 @@ import json
 import resource
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -17,7 +19,8 @@ from bench.isolation import in_own_process
 from bench.trl_trainer import build_trl_trainer, compare_gradients, trivial_reward
 from judges import Judges, Verdict
 from runtime.data import Query
-from runtime.files import read_lines, write_lines
+from runtime.engine import Engine
+from runtime.files import write_lines
 
 
 class _Finished(Exception):
@@ -30,6 +33,8 @@ class _Stopwatch:
     def __init__(self, steps: int) -> None:
         self.steps = steps
         self.calls: list[float] = []
+        self.rollouts: list[float] = []
+        self.lengths: list[int] = []
 
     def __call__(self, captions: list[str]) -> list[float]:
         self.calls.append(time.perf_counter())
@@ -40,14 +45,29 @@ class _Stopwatch:
     def answer(self, items: list[tuple[str, Query]]) -> list[Verdict]:
         return [Verdict(reward) for reward in self([caption for caption, _ in items])]
 
-    def result(self, rollout: list[float], lengths: list[float]) -> dict[str, Any]:
-        steps = np.diff(self.calls)
+    def watch(self, owner: Any, method: str, lengths: Callable[[Any], list[int]]) -> None:
+        """Time each call of a trainer's sampling method, and count the tokens that it returns."""
+        generate = getattr(owner, method)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = generate(*args, **kwargs)
+            self.rollouts.append(time.perf_counter() - start)
+            self.lengths += lengths(result)
+            return result
+
+        setattr(owner, method, timed)
+
+    def time(self, train: Callable[[], object]) -> dict[str, Any]:
+        with suppress(_Finished):
+            train()
+        steps, rollout = np.diff(self.calls), np.mean(self.rollouts[1:])  # the first rollout is the warm-up
         return {
             "seconds": steps.mean().round(2),
             "each_step": steps.round(1).tolist(),
-            "rollout": np.mean(rollout).round(2),
-            "update": (steps.mean() - np.mean(rollout)).round(2),  # with the reference, the optimizer and logging
-            "caption_tokens": np.mean(lengths).round(1),
+            "rollout": rollout.round(2),
+            "update": (steps.mean() - rollout).round(2),  # all the rest: reference, optimizer, images and logging
+            "caption_tokens": np.mean(self.lengths).round(1),
             "peak_gib": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2),
         }
 
@@ -56,32 +76,15 @@ def _time_ours(s: grpo.Settings, photos: list[Path], steps: int) -> dict[str, An
     query = {"question": "Unused?", "options": ["yes", "no"], "answer": "A"}
     write_lines(data := s.out / "data.jsonl", [{"image": str(photo), "queries": [query]} for photo in photos])
     stopwatch = _Stopwatch(steps)
-    try:
-        grpo.train(replace(s, data=data), Judges(stopwatch))
-    except _Finished:
-        lines = read_lines(s.out / "metrics.jsonl")
-    rollouts = [line["seconds"]["rollout"] for line in lines[1:] or lines]  # the first one is the warm-up
-    return stopwatch.result(rollouts, [line["length"] for line in lines])
+    stopwatch.watch(Engine, "generate", lambda groups: [len(each.tokens) for group in groups for each in group])
+    return stopwatch.time(lambda: grpo.train(replace(s, data=data), Judges(stopwatch)))
 
 
 def _time_trl(s: grpo.Settings, photos: list[Path], steps: int) -> dict[str, Any]:
-    stopwatch, rollouts, lengths = _Stopwatch(steps), [], []
+    stopwatch = _Stopwatch(steps)
     trainer = build_trl_trainer(s, photos, stopwatch)
-    generate = trainer._generate_single_turn
-
-    def timed_generate(*args: Any, **kwargs: Any) -> Any:
-        start = time.perf_counter()
-        result = generate(*args, **kwargs)
-        rollouts.append(time.perf_counter() - start)
-        lengths.append(np.mean([len(ids) for ids in result[0]]))
-        return result
-
-    trainer._generate_single_turn = timed_generate
-    try:
-        trainer.train()
-    except _Finished:
-        lengths.pop()
-    return stopwatch.result(rollouts[1:], lengths)
+    stopwatch.watch(trainer, "_generate_single_turn", lambda result: [len(ids) for ids in result[0]])
+    return stopwatch.time(trainer.train)
 
 
 def main(

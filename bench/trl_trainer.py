@@ -106,7 +106,7 @@ def compare_gradients(s: grpo.Settings, photo: Path) -> dict[str, Any]:
 
     optimizer = torch.optim.SGD(models.policy.model.parameters(), lr=0)
     optimizer.register_step_post_hook(record)
-    figures = grpo.update(groups, [rewards] * 2, models, optimizer, s)
+    figures = grpo.update(groups, grpo.group_advantages(torch.tensor([rewards] * 2)), models, optimizer, s)
     our_loss = 2 * figures["loss"]  # the mean of two updates, and the first one's loss is 0
     norm = torch.nn.utils.get_total_norm
     error = float(norm([gradients[1][name] - each for name, each in theirs.items()]) / norm(theirs.values()))

@@ -16,6 +16,7 @@ from runtime.settings import RunSettings
 from runtime.transformers_engine import TransformersEngine
 from runtime.vllm_engine import VllmEngine
 
+_QUESTION_TOKENS = 256
 _LARGE_MODELS_GIB = 36  # below this, the paper's three engines leave no room to train
 
 
@@ -33,36 +34,41 @@ def engine_name(settings: RunSettings) -> str:
 def check_machine(settings: RunSettings, large_models: list[str]) -> None:
     """Refuse what can't run here, before anything is downloaded."""
     gpus = torch.cuda.device_count()
-    if large_models and not (gpus and _card_bytes() >= _LARGE_MODELS_GIB * GIB):
+    # For a single large model on a small card, the memory plan decides.
+    if large_models and (not gpus or (len(large_models) > 1 and _card_bytes() < _LARGE_MODELS_GIB * GIB)):
         here = f"a card of {_card_bytes() / GIB:.0f} GiB" if gpus else "no GPU"
         raise UserError(
             f"The paper's models ({', '.join(large_models)}) need GPUs of 40 GB or more, and this machine has {here}. "
-            "Use --preset small, which runs on a CPU."
+            "Use --preset small with its own models, which run on a CPU."
         )
     if 0 < gpus < (settings.processes or 0):
         raise UserError(f"--processes {settings.processes} is more than the {gpus} visible GPUs")
     if engine_name(settings) == "vllm" and not importlib.util.find_spec("vllm"):
-        raise UserError("vLLM isn't installed: pip install '.[vllm]', or use --engine transformers")
+        raise UserError("vLLM isn't installed: pip install vllm==0.32.0, or use --engine transformers")
 
 
 def load_models(
     settings: RunSettings,
     cluster: Cluster,
-    policy: ModelSpec,
-    judges: dict[str, tuple[ModelSpec, int]],
+    names: dict[str, str],
+    viewers: list[str],
     *,
     prompt: str,
+    max_pixels: int,
     max_new_tokens: int,
+    judge_context: int,
     precision: str | None,
     freeze_vision: bool,
     with_reference: bool,
 ) -> Models:
-    """`judges` maps each role to its model and context length."""
+    """`names` gives the model of each role, "policy" first. `viewers` are the roles that will be shown images."""
     on_gpu = cluster.device.type == "cuda"
     dtype = torch.bfloat16 if precision == "bf16" or (precision is None and on_gpu) else torch.float32
-    # A picture that isn't square may take a few more tokens than the largest square one.
-    longest_prompt = len(policy.encode([Prompt(prompt, policy.largest_picture())])[0]) * 9 // 8 + 16
-    roles = {"policy": (policy, longest_prompt + max_new_tokens)} | judges
+    roles = {role: (ModelSpec(name, max_pixels), judge_context) for role, name in names.items()}
+    for role in viewers:
+        _check_viewer(role, *roles[role])
+    policy, _ = roles["policy"]
+    roles["policy"] = policy, _longest_prompt(policy, prompt) + max_new_tokens
     plan = None
     if on_gpu:
         plan = plan_memory(
@@ -82,12 +88,29 @@ def load_models(
     engines: dict[str, Engine] = {}
     for role, (spec, context) in roles.items():
         if engine_name(settings) == "vllm":
-            engines[role] = VllmEngine(spec, context, dtype, plan and plan.engines[role], settings.cuda_graphs)
+            engines[role] = VllmEngine(spec, context, dtype, plan.engines[role] if plan else None, settings.cuda_graphs)
         elif role == "policy" and not trained.sharded:
             engines[role] = TransformersEngine(spec, context, trained.model, trained.reuse_features)
         else:
             engines[role] = TransformersEngine(spec, context, spec.load(dtype).to(cluster.device))
     return Models(trained, reference, engines)
+
+
+def _check_viewer(role: str, spec: ModelSpec, judge_context: int) -> None:
+    if not spec.sees:
+        option = "--policy" if role == "policy" else f"--{role}-judge"
+        other = ", or use --sampler-start captions or uniform" if role == "completeness" else ""
+        raise UserError(f"{option} {spec.name} can't see images; name a vision-language model{other}")
+    if role != "policy" and (tokens := _longest_prompt(spec, "")) + _QUESTION_TOKENS > judge_context:
+        raise UserError(
+            f"An image takes up to {tokens} tokens of the {role} judge's {judge_context}, which leaves too few for "
+            "a question; raise --judge-context or lower --max-pixels"
+        )
+
+
+def _longest_prompt(spec: ModelSpec, text: str) -> int:
+    """A picture that isn't square may take a few more tokens than the largest square one."""
+    return len(spec.encode([Prompt(text, spec.largest_picture())])[0]) * 9 // 8 + 16
 
 
 def _card_bytes() -> int:

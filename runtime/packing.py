@@ -10,7 +10,7 @@ plain forward for each sequence, but whatever they share is computed once.
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,7 +56,7 @@ class Batch:
         return [member for row in self.rows for member in row.members]
 
 
-def pack(continuations: list[Continuation], budget: int) -> list[Batch]:
+def pack(continuations: Sequence[Continuation], budget: int) -> list[Batch]:
     """Batches of at most `budget` tokens, padding included. A longer sequence gets a batch to itself."""
     by_picture = defaultdict(list)
     for index, continuation in enumerate(continuations):

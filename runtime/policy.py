@@ -1,6 +1,6 @@
 """A model under training: packed forward passes, optimizer steps and whole weights, however it is sharded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -61,7 +61,7 @@ class Policy:
         named = self.model.named_parameters()
         return {name.replace("_checkpoint_wrapped_module.", ""): each for name, each in named if each.requires_grad}
 
-    def micro_batches(self, continuations: list[Continuation], budget: int) -> list[Batch]:
+    def micro_batches(self, continuations: Sequence[Continuation], budget: int) -> list[Batch]:
         """Pack this rank's continuations. Fillers, which have no members, give all ranks the same number of passes."""
         batches = pack(continuations, budget)
         missing = max(self.cluster.gather([len(batches)])) - len(batches)

@@ -79,6 +79,9 @@ def _split_question(question: str) -> tuple[str, list[str]]:
     """Separate "Colour? A) red B) blue" into its stem and options. Without labels, there are no options."""
     for pattern in (_LABEL_STARTING_LINE, _LABEL_WITHIN_LINE):
         labels = list(pattern.finditer(question))
+        # Labels are punctuated as A's is, which keeps "Robert E. Lee" in one piece.
+        marks = [label[0][-1] for label in labels if label[1] in "Aa"]
+        labels = [label for label in labels if label[0][-1:] in marks[-1:]]
         letters = "".join(label[1].upper() for label in labels)
         first = letters.rfind("A")  # what looks like a label before it belongs to the stem, as in "Q: ..."
         if first < 0 or len(letters) - first < 2 or not _is_alphabet(letters[first:]):
@@ -87,6 +90,8 @@ def _split_question(question: str) -> tuple[str, list[str]]:
         ends = [label.start() for label in labels[1:]] + [len(question)]
         options = [question[label.end() : end].strip() for label, end in zip(labels, ends, strict=True)]
         options[-1] = options[-1].partition("\n")[0].strip()  # later lines are instructions, or even the answer
+        if re.search(rf"(?i)\sanswer\s*[:：]|\s\(?{chr(ord('A') + len(options))}\)", options[-1]):
+            raise UserError(f"the last option, {reprlib.repr(options[-1])}, runs on; give each option its own line")
         if pattern is _LABEL_WITHIN_LINE:
             options = [option.rstrip(",;，；") for option in options]
         return question[: labels[0].start()].strip(), options

@@ -1,6 +1,7 @@
 """Split a caption into the sub-captions that the correctness judge rates."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 
 # A heading is dropped only if it holds nothing but these words, which could head a section about any picture.
@@ -21,7 +22,6 @@ _HEADING = re.compile(r"#.*|(\*\*|__).*(\*\*|__)|.*[:：][*_]*")
 _UNDERLINE = re.compile(r"={3,}|-{3,}")
 _FENCE = re.compile(r"^(?:```|~~~)(?:markdown|md|text|plaintext|json)?$")
 _LIST_MARKERS = re.compile(r"(?:[>•●▪◦·]\s*|(?:[-*+–—]|\[[ xX]\]|\(?\d{1,2}[.)])(?:\s+|$)|（?\d{1,2}[、）]\s*)*+")
-_LINK = re.compile(r"!?\[([^\[\]]*+)\]\(https?://[^\s()\[\]]*+\)")
 _MARKUP = re.compile(r"^#++\s|\s#++$|`|~~|\*{2,}|(?<!\S)\*(?=\S)|(?<=\S)\*(?!\w)|(?<!\w)_++|(?<!_)_++(?!\w)")
 
 _SENTENCE_END = re.compile(r"""[。！？]++[”’」』）]*+|[.!?…]++["'”’)\]]*+""")
@@ -39,21 +39,33 @@ _CONTEXT = 12  # characters on each side of a full stop: enough for any word in 
 
 
 def split_sentences(text: str) -> list[str]:
-    """A caption's sentences and list items in order, without Markdown, bare headings or exact repeats."""
+    """A caption's sentences and list items in order, without Markdown, bare headings or repeats."""
     lines = [" ".join(line.split()) for line in text.splitlines()]
-    sentences = []
-    for line, following in zip(lines, [*lines[1:], ""], strict=False):
-        line = _without_list_markers(_FENCE.sub("", line))
-        is_heading = _HEADING.fullmatch(line) or _UNDERLINE.fullmatch(following)
+    sentences: list[str] = []
+    heading: list[str] = []  # "Sky" is no claim by itself, so it is judged with the sentence that follows it
+    for written, following in zip(lines, [*lines[1:], ""], strict=False):
+        line = _without_list_markers(_FENCE.sub("", written))
+        is_heading = _HEADING.fullmatch(line) or (line == written and _UNDERLINE.fullmatch(following))
         line = _without_markup(line)
-        if is_heading and not _says_something(_SECTION_WORDS.sub("", line)):
+        if is_heading and not _content(_SECTION_WORDS.sub("", line)):
             continue
-        sentences += [_without_list_markers(sentence.strip()) for sentence in _sentences(line)]
-    return list(dict.fromkeys(filter(_says_something, sentences)))
+        parts = [part.strip() for part in _sentences(line) if part.strip()]
+        parts = [*map(_without_list_markers, parts[:-1]), *parts[-1:]]  # a last "3." marks nothing: it is a count
+        for part in filter(_content, parts):
+            if is_heading and not _SENTENCE_END.search(part[-3:]):
+                heading.append(part.rstrip(":："))
+            else:
+                sentences.append(": ".join([*heading, part]))
+                heading = []
+    distinct: dict[str, str] = {}
+    for sentence in filter(None, [*sentences, ": ".join(heading)]):
+        distinct.setdefault(_content(sentence), sentence)
+    return list(distinct.values())
 
 
-def _says_something(text: str) -> bool:
-    return any(character.isalnum() for character in text)
+def _content(text: str) -> str:
+    """Letters, digits and pictographs. A change of case or punctuation doesn't make a repeat new."""
+    return "".join(each for each in text.casefold() if each.isalnum() or unicodedata.category(each) == "So")
 
 
 def _without_list_markers(text: str) -> str:
@@ -62,7 +74,7 @@ def _without_list_markers(text: str) -> str:
 
 
 def _without_markup(line: str) -> str:
-    line = _MARKUP.sub("", _LINK.sub(r"\1", line)).strip()
+    line = _MARKUP.sub("", line).strip()
     if line.startswith("|"):
         line = ", ".join(cell.strip() for cell in line.split("|") if cell.strip())
     return _without_list_markers(line)

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import grpo
+import runtime.packing
 from rewards import Group
 from runtime.cluster import Cluster
 from runtime.engine import Completion
@@ -59,7 +60,8 @@ def gradients(models, groups, rewards, s, lr=0.0):
     optimizer.register_step_pre_hook(lambda *_: seen.append({k: whole(p.grad).clone() for k, p in parameters.items()}))
     cluster = models.policy.cluster
     mine = slice(cluster.rank, None, cluster.size)
-    return seen, grpo.update(groups[mine], rewards[mine], models, optimizer, s)
+    advantages = grpo.group_advantages(torch.tensor(rewards).float(), s.divide_by_std)
+    return seen, grpo.update(groups[mine], advantages[mine], models, optimizer, s)
 
 
 def run_case(name, cluster, case):
@@ -71,6 +73,7 @@ def run_case(name, cluster, case):
 
 
 def main():
+    runtime.packing.LOGITS_PER_CHUNK = 2000  # a few tokens a chunk, as with a real vocabulary
     cluster, (out, *names) = Cluster(), sys.argv[1:]
     for name in names:
         for case in CASES:

@@ -13,6 +13,7 @@ from PIL import Image
 from runtime import data
 from runtime.data import Example, Query, load_dataset
 from runtime.errors import UserError
+from runtime.queries import parse_query
 from runtime.records import MAX_ROW_CHARACTERS
 
 QUERY = {"question": "Café colour?", "options": {"A": "red", "B": "blue"}, "answer": "B"}
@@ -259,3 +260,14 @@ def test_parquet_map_columns_and_row_numbers(tmp_path):
     assert problems(path)[0].startswith("data.parquet:row 41: the embedded image can't be decoded")
     assert problems(path)[1].startswith("data.parquet:row 42: the row has over")
     assert load_dataset(path, skip_bad_rows=True).examples[39].queries == (PARSED,)
+
+
+@pytest.mark.parametrize("names", [("Grant", "Robert E. Lee"), ("John F. Kennedy", "Ulysses C. Grant")])
+def test_an_initial_in_an_option_is_no_label(names):
+    assert parse_query({"question": f"Who? A) {names[0]} B) {names[1]}", "answer": "A"}).options == names
+
+
+@pytest.mark.parametrize("question", ["Colour? A) red B) white Answer: B", "Colour?\nA) red\nB) green C) white"])
+def test_a_last_option_that_runs_on_is_refused(question):
+    with pytest.raises(UserError, match="runs on"):
+        parse_query({"question": question, "answer": "A"})

@@ -65,7 +65,7 @@ def test_a_plan_that_cant_fit_names_a_flag_that_makes_it_fit(paper_engines):
 @pytest.mark.parametrize(
     ("gib", "large", "changes", "message"),
     [
-        (24, ["Qwen"], {}, "card of 24 GiB.*--preset small"),
+        (24, ["Qwen3", "Qwen2.5"], {}, "card of 24 GiB.*--preset small"),
         (80, [], {"processes": 3}, "2 visible"),
         (80, [], {"engine": "vllm"}, "vLLM isn't"),
     ],

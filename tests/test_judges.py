@@ -55,6 +55,8 @@ def test_letter_lists_the_options_and_never_shows_the_image():
 def test_cloze_weighs_the_options_words_without_listing_them():
     ModelCompletenessJudge(canned := Canned([1, 0, 0]), "cloze").answer([("A bus.", QUERY)])
     assert canned.candidates == QUERY.options and "blue" not in canned.prompt.text and not canned.prompt.chat
+    ModelCompletenessJudge(canned, "cloze").answer([("A bus.", Query("How many?", ("1", "12", "3"), 1))])
+    assert canned.candidates == ("1.", "12.", "3.")
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ Here is a detailed description of the image:
 # Image Description
 Overview
 --------
-A **red** bus is *parked* by a [shop](https://example.com/a).
+A **red** bus is *parked* by a shop.
 
 ### 1. Main Subjects ###
 - **Foreground:**
@@ -68,15 +68,31 @@ A **red** bus is *parked* by a [shop](https://example.com/a).
 @pytest.mark.parametrize("dress", ["# {}", "**{}**", "- **{}**", "{}\n===", "{}:", "```{}", "![{}](x)", "[x]({})"])
 @pytest.mark.parametrize("claim", ["A dog sits on the sofa", "Two red buses", "Giraffe", "Blue background", "两只猫"])
 def test_formatting_cannot_hide_a_claim(dress, claim):
-    first, second = split_sentences(dress.format(claim) + "\nIt is day.")
-    assert claim in first and second == "It is day."
+    assert claim in split_sentences(dress.format(claim) + "\nIt is day.")[0]
+    assert claim in split_sentences("It is day.\n" + dress.format(claim))[1]
+
+
+def test_a_heading_that_names_something_is_judged_with_what_follows():
+    assert split_sentences("## People\n- **Hats:**\n  - Both are red. It is day.") == [
+        "People: Hats: Both are red.",
+        "It is day.",
+    ]
+
+
+def test_what_the_other_judge_could_read_is_kept():
+    assert split_sentences("A [bus](http://red_one).\n🐕\nHow many? 3.") == [
+        "A [bus](http://red_one).",
+        "🐕",
+        "How many?",
+        "3.",
+    ]
 
 
 def test_repeats_are_dropped():
-    assert split_sentences("A dog. A cat. A  dog.\n- **A dog.**\nA dog") == ["A dog.", "A cat.", "A dog"]
+    assert split_sentences("A dog. A cat. A  dog.\n- **A dog.**\na Dog!\nA dog") == ["A dog.", "A cat."]
 
 
-@pytest.mark.parametrize("text", ["", " \n", "...", "***\n---\n#", "🙂 !", "## Summary"])
+@pytest.mark.parametrize("text", ["", " \n", "...", "***\n---\n#", "## Summary"])
 def test_nothing_to_judge(text):
     assert split_sentences(text) == []
 

@@ -203,10 +203,31 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(settings, monkeypatch):
 
 
 def test_the_rollout_log_is_bounded_and_spans_the_run(settings, monkeypatch):
-    monkeypatch.setattr(runtime.run, "MAX_ROLLOUT_BYTES", 12_000)
-    s = quick(settings, steps=8)
-    steps = [line["step"] for line in log(s, "rollouts")]
-    assert (s.out / "rollouts.jsonl").stat().st_size <= 12_000 and steps[0] == 1 and steps[-1] >= 7
+    monkeypatch.setattr(runtime.run, "ROLLOUT_STEPS", 3)
+    assert {line["step"] for line in log(quick(settings, steps=3), "rollouts")} == {1, 2, 3}
+    assert {line["step"] for line in log(quick(settings, steps=6), "rollouts")} == {1, 2, 4, 6}
+
+
+def test_a_run_that_failed_before_its_first_step_takes_the_advice_it_gave(settings):
+    with pytest.raises(UserError, match="lower --max-new-tokens"):
+        quick(settings, max_new_tokens=10_000)
+    assert len(log(quick(settings, steps=1))) == 1
+
+
+def test_before_and_after_are_never_from_different_validation_data(settings, tmp_path):
+    quick(settings, steps=1, val_data=settings.data)
+    with pytest.raises(UserError, match="--val-data: its content differs"):
+        quick(settings, val_data=write_data(tmp_path / "other", [(40, 40)]))
+
+
+def test_a_judge_that_has_weight_must_be_given(settings):
+    with pytest.raises(UserError, match="no correctness judge"):
+        quick(settings, alpha=0.5)
+
+
+def test_an_image_that_fills_the_judges_context_is_refused(settings):
+    with pytest.raises(UserError, match="raise --judge-context or lower --max-pixels"):
+        grpo.train(replace(settings, max_pixels=1024**2))
 
 
 def test_trackers_get_each_step(settings, monkeypatch):

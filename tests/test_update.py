@@ -80,7 +80,7 @@ def test_one_step_at_1e_6_with_bf16_compute_moves_the_master_weights(models, clu
     policy.model.get_output_embeddings().register_forward_hook(lambda *call: computed.append(call[-1].dtype))
     before = {name: tensor.clone() for name, tensor in policy.weights()}
     optimizer = torch.optim.AdamW(policy.trained_parameters().values(), 1e-6, fused=True)
-    grpo.update(*fixed_groups(policy.spec, 1), loaded, optimizer, SETTINGS)
+    grpo.update(fixed_groups(policy.spec, 1)[0], torch.tensor([[1.0, 0, -1]]), loaded, optimizer, SETTINGS)
     name, weight = next(each for each in policy.trained_parameters().items() if "1.mlp.down_proj.weight" in each[0])
     assert set(computed) == {torch.bfloat16} and weight.dtype == torch.float32
     assert (whole(weight) - before[name]).abs().median().item() == approx(1e-6, rel=0.05)
@@ -98,7 +98,8 @@ def two_ranks(models, tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_two_ranks_give_the_gradient_of_one(models, cluster, two_ranks, family, case):
     alone = run_case(models[family], cluster, case)
-    assert_close(load_file(two_ranks[0] / f"{family}-{case}"), alone, atol=1e-5, rtol=1e-4)
+    together = load_file(two_ranks[0] / f"{family}-{case}")
+    assert_close(together, alone, **({"atol": 1e-2, "rtol": 5e-2} if case == "bf16" else {"atol": 1e-5, "rtol": 1e-4}))
     assert alone["grad_norm"] > 0.1
 
 

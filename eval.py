@@ -160,7 +160,10 @@ def _prism_ask(caption: str, question: Query | OpenQuestion, style: str) -> Ask:
         schema = object_schema(answer={"type": "string"})
         return Ask(PRISM_PROMPTS["open"].format(**fields), schema=schema, max_new_tokens=256)
     if style == "cloze":
-        return Ask(PRISM_PROMPTS["cloze"].format(**fields), choices=question.options, chat=False)
+        # Without a full stop, "black" is always at least as likely as "black and white".
+        stop = "." * any(a != b and a.startswith(b) for a in question.options for b in question.options)
+        choices = tuple(option + stop for option in question.options)
+        return Ask(PRISM_PROMPTS["cloze"].format(**fields), choices=choices, chat=False)
     letters = tuple(LETTERS[: len(question.options)])
     options = "\n".join(f"{letter}. {option}" for letter, option in zip(letters, question.options, strict=True))
     return Ask(PRISM_PROMPTS["letter"].format(**fields, options=options), choices=letters, reply="Option")

@@ -67,6 +67,13 @@ def test_prism_scores_open_questions_by_rule_or_by_grader():
     assert overall(prism([case("c", questions=questions)], judge, "judge", scoring="contains"))["accuracy"] == 0
 
 
+def test_cloze_closes_options_that_begin_alike():
+    judge = Scripted(lambda ask: {"answer": "black and white."})
+    cases = [case("c", questions=[Query("Colour?", ("black", "black and white"), 1)])]
+    assert overall(prism(cases, judge, "judge", style="cloze"))["accuracy"] == 1
+    assert judge.asks[0].choices == ("black.", "black and white.")
+
+
 def test_a_refusal_is_counted_and_not_read_as_a_letter():
     questions = [Query(text, tuple("wxyz"), 2) for text in ("Easy?", "Hard?")]
     judge = Scripted(lambda ask: "Cannot tell" if "Hard?" in ask.text else {"answer": "A"})

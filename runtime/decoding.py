@@ -37,7 +37,7 @@ def decode(
     samples: list[tuple[list[int], list[float]]] = [([], []) for _ in draws]
     live = list(range(len(samples)))
 
-    with torch.inference_mode(), _weights_first(model):
+    with torch.inference_mode(), _prepacked(model, len(samples)):
         for step in range(max_new_tokens):
             tokens, logprobs = _draw(next_logits(spec, model, hidden), [draws[i][step] for i in live], temperature)
             for i, token, logprob in zip(live, tokens.tolist(), logprobs.tolist(), strict=True):
@@ -91,18 +91,24 @@ class _RoomyLayer(DynamicLayer):
 
 
 @contextmanager
-def _weights_first(model: Any) -> Iterator[None]:
-    """With few rows, MKL computes (W·xᵀ)ᵀ much faster than the x·Wᵀ that a linear layer asks for."""
+def _prepacked(model: Any, rows: int) -> Iterator[None]:
+    """On an x86 CPU, run linear layers from weights that oneDNN has laid out once for the whole loop.
 
-    def forward(layer: nn.Linear, x: Tensor) -> Tensor:
-        return torch.mm(layer.weight, x.view(len(x), -1).T).T.contiguous().view(*x.shape[:-1], -1)
-
+    With so few rows, the usual kernel spends half of its time laying them out again for every token.
+    """
+    ops = torch.ops.mkldnn
     worthwhile = model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkl.is_available()
-    layers = [each for each in model.modules() if worthwhile and type(each) is nn.Linear and each.bias is None]
-    for layer in layers:
-        vars(layer)["forward"] = partial(forward, layer)
+    layers = []
+    if worthwhile and hasattr(ops, "_reorder_linear_weight") and hasattr(ops, "_linear_pointwise"):
+        layers = [each for each in model.modules() if type(each) is nn.Linear and each.bias is None]
+
+    def forward(weight: Tensor, x: Tensor) -> Tensor:
+        return ops._linear_pointwise.default(x, weight, None, "none", [], "")
+
     try:
+        for layer in layers:
+            vars(layer)["forward"] = partial(forward, ops._reorder_linear_weight(layer.weight, rows))
         yield
     finally:
         for layer in layers:
-            del vars(layer)["forward"]
+            vars(layer).pop("forward", None)

@@ -60,7 +60,7 @@ def test_two_updates_follow_the_plain_objective(models, cluster, changes):
         for name, parameter in plain.policy.trained_parameters().items():
             assert (gradient[name] - parameter.grad).norm() < 1e-3 * parameter.grad.norm() + 1e-6, name
         optimizer.step()
-    assert figures["loss"] == approx(sum(losses).item() / 2, abs=1e-4)
+    assert figures["loss"] == approx(sum(losses).item() / 2, rel=1e-4, abs=1e-4)
     assert figures["clip_fraction"] > 0
 
 

@@ -122,10 +122,6 @@ def list_schema(items: dict[str, Any], most: int | None = None) -> dict[str, Any
     return {"type": "array", "items": items} | ({} if most is None else {"maxItems": most})
 
 
-def first_problem(replies: Iterable[Reply]) -> str:
-    return next((reply.problem for reply in replies if reply.problem), "")
-
-
 def regroup(flat: Iterable[Any], groups: Iterable[Sequence[Any]]) -> list[list[Any]]:
     """Cut `flat` into lists as long as the `groups` that it was made from."""
     values = iter(flat)

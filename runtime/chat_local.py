@@ -72,7 +72,8 @@ class LocalBackend(Backend):
             return text
         parts = [{"type": "image"}] * bool(ask.image) + [{"type": "text", "text": text}]
         turn = {"role": "user", "content": parts if self._sees else text}
-        return self._processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
+        switch = {"enable_thinking": False} if "enable_thinking" in str(self._processor.chat_template) else {}
+        return self._processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False, **switch)
 
     def _encode(self, asks: list[Ask]) -> Any:
         """The processor's tensors for asks that all have an image, or all have none."""

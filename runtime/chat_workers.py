@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import multiprocessing
 import os
 import signal
@@ -47,6 +48,7 @@ class Workers:
     def __init__(self, name: str, settings: ChatSettings) -> None:
         self.name = name
         self._pool: Executor | None = None
+        self._copies = 1
         self._others = set(multiprocessing.active_children())
         if endpoint := split_endpoint(name):
             self._size, self._answer = 1, EndpointBackend(*endpoint, settings).answer
@@ -67,12 +69,14 @@ class Workers:
         free = context.SimpleQueue()
         for each in devices:
             free.put(each)
-        self._pool = ProcessPoolExecutor(len(devices), context, _start_worker, (free, len(devices)))
+        self._copies = len(devices)
+        self._pool = ProcessPoolExecutor(self._copies, context, _start_worker, (free, self._copies))
         self._answer = functools.partial(_answer_in_worker, name, engine, settings)
 
     def run(self, asks: list[Ask]) -> Iterator[list[tuple[int, Reply]]]:
         """Replies with the indices of their asks, a batch at a time as each is ready."""
         size = self._size * (_CHOICES_PER_PROMPT if self._size > 1 and all(ask.choices for ask in asks) else 1)
+        size = min(size, math.ceil(len(asks) / self._copies))  # so that no copy is left idle
         starts = range(0, len(asks), size)
         if self._pool is None:
             yield from (list(enumerate(self._answer(asks[start : start + size]), start)) for start in starts)
@@ -120,6 +124,8 @@ def _answer_in_worker(name: str, engine: str, settings: ChatSettings, asks: list
 def _start_worker(free_devices: Any, copies: int) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = free_devices.get()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // copies)))
+    # This process touches CUDA before vLLM starts its tensor-parallel workers, and CUDA doesn't survive a fork.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import multiprocessing
+import os
 import shutil
 
 import pytest
@@ -13,7 +14,7 @@ from runtime.chat import Ask, ChatSettings, list_schema, object_schema
 from runtime.chat_endpoint import split_endpoint
 from runtime.chat_models import ChatModels
 from runtime.chat_transformers import TransformersBackend
-from runtime.chat_workers import deal_gpus
+from runtime.chat_workers import Workers, deal_gpus
 from runtime.errors import UserError
 from tests.evaluation import Endpoint, Scripted, paint
 
@@ -129,6 +130,29 @@ def test_two_copies_give_what_one_gives(models, pictures, tmp_path):
     two = dataclasses.replace(LOCAL, processes=2, batch_size=1)
     assert ask(tmp_path / "two", models["idefics3"], asks, two) == ask(tmp_path / "one", models["idefics3"], asks)
     assert not multiprocessing.active_children()
+
+
+def describe_worker(asks):
+    return [os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")] * len(asks)
+
+
+def test_every_copy_gets_work_and_tells_vllm_not_to_fork(models, monkeypatch):
+    monkeypatch.delenv("VLLM_WORKER_MULTIPROC_METHOD", raising=False)
+    workers = Workers(models["llama"], dataclasses.replace(LOCAL, processes=2))
+    workers._answer = describe_worker
+    try:
+        batches = sorted(workers.run([Ask("x")] * 3))
+    finally:
+        workers.close()
+    assert batches == [[(0, "spawn"), (1, "spawn")], [(2, "spawn")]]
+
+
+def test_a_template_is_told_not_to_think(models):
+    backend = TransformersBackend(models["llama"], LOCAL)
+    backend._processor.chat_template = (
+        "{{ messages[0].content }}{% if enable_thinking is not false %}<think>{% endif %}"
+    )
+    assert backend._render(Ask("Why?")) == "Why?"
 
 
 def test_gpus_are_dealt_out():

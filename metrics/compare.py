@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from metrics.intervals import Estimate, paired_difference
+from metrics.intervals import OVERALL, Estimate, paired_difference
 from metrics.results import Result, summarise_items
 from runtime.errors import UserError
 
@@ -62,4 +62,12 @@ def comparison(results: Sequence[Result], allow_mismatch: bool = False) -> Compa
         for result in results
     ]
     differences = [paired_difference(result.items, kept[0].items) for result in kept[1:]]
-    return Comparison(kept, [summarise_items(result.items) for result in kept], differences, warnings)
+    summaries = [summarise_items(result.items) for result in kept]
+    unparsed = [summary[OVERALL]["unparsed"] for summary in summaries]
+    warnings += [
+        f"{first.folder} and {result.folder} have {unparsed[0]:,} and {count:,} unparsed replies, which may bias "
+        "their difference; it leaves out the images that these left unscored in either"
+        for result, count in zip(kept, unparsed, strict=True)
+        if count != unparsed[0]
+    ]
+    return Comparison(kept, summaries, differences, warnings)

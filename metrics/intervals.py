@@ -1,9 +1,10 @@
 """Scores from items, with 95% intervals from a bootstrap over images.
 
 All of an image's questions and samples are drawn together, since they rise and fall together. Each data set keeps its
-size in every draw, and the overall score is the plain mean of the data sets' scores.
+size in every draw, and the overall score is the plain mean of the data sets' scores, undefined if one of them is.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ RESAMPLES = 2000
 OVERALL = ""  # the key of the mean over data sets
 
 _RESAMPLES_AT_ONCE = 100
+_COUNTED_BY = {"auc": "pair_accuracy", "halfscore": "precision", "letter_bias": "accuracy_no_caption"}
 
 _Values = dict[str, dict[str, np.ndarray]]  # by data set and score, a value for each set of weights
 
@@ -25,21 +27,33 @@ _Values = dict[str, dict[str, np.ndarray]]  # by data set and score, a value for
 class Estimate:
     value: float | None  # None if nothing could be scored
     interval: tuple[float, float] | None  # None with fewer than two images
+    images: int  # that were scored
 
 
 def estimate(items: Sequence[Item]) -> dict[str, dict[str, Estimate]]:
     """Every score of every data set, and of `OVERALL`."""
-    return _summarise(_bootstrap([items])[0], items)
+    return _summarise(_bootstrap([items])[0], [items])
 
 
 def paired_difference(items: Sequence[Item], base: Sequence[Item]) -> dict[str, dict[str, Estimate]]:
-    """`items` minus `base`, which cover the same images. Both face the same draws, so what they share cancels."""
-    ours, theirs = _bootstrap([items, base])
+    """`items` minus `base`, which cover the same images. Both face the same draws, so what they share cancels.
+
+    An image that unparsed replies left without a score in one is left out of that score in both.
+    """
+    results = _without_unparsed([items, base])
+    ours, theirs = _bootstrap(results)
     differences = {
         dataset: {name: values - theirs[dataset][name] for name, values in scores.items() if name in theirs[dataset]}
         for dataset, scores in ours.items()
     }
-    return _summarise(differences, items)
+    return _summarise(differences, results)
+
+
+def denominator(item: Item, name: str) -> float:
+    """What the item adds to the count of a score, which may be one that is derived from its ratios."""
+    if name == "arena":
+        return sum(bottom for key, (_, bottom) in item.ratios.items() if key.startswith("arena/"))
+    return item.ratios.get(_COUNTED_BY.get(name, name), (0, 0))[1]
 
 
 def auc(true: np.ndarray, false: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -63,7 +77,7 @@ class _Table:
         for item in items:
             for name, ratio in item.ratios.items():
                 self._sums[name][columns[item.image]] += ratio
-        self._pairs = np.array([pair for item in items for pair in item.pairs])
+        self._pairs = np.array([pair for item in items for pair in item.pairs]).reshape(-1, 2)
         self._pair_columns = [columns[item.image] for item in items for _ in item.pairs]
 
     def scores(self, weights: np.ndarray) -> dict[str, np.ndarray]:
@@ -73,15 +87,30 @@ class _Table:
             return np.array([values for name, values in scores.items() if name.startswith(prefix)])
 
         derived = {}
-        if self._pair_columns:
+        if "pair_accuracy" in scores:
             derived["auc"] = auc(self._pairs[:, 0], self._pairs[:, 1], weights[:, self._pair_columns])
         if {"precision", "recall"} <= scores.keys():
             derived["halfscore"] = harmonic_mean(scores["precision"], scores["recall"])
         if len(baselines := parts("arena/")):
-            derived["arena"] = _mean(baselines)
+            derived["arena"] = baselines.mean(axis=0)
         if len(letters := parts("accuracy_no_caption/")):
             derived["letter_bias"] = np.fmax.reduce(letters) - np.fmin.reduce(letters)
         return derived | scores
+
+
+def _without_unparsed(results: Sequence[Sequence[Item]]) -> list[list[Item]]:
+    names = {name for items in results for item in items for name in item.ratios}
+    lost = set[tuple[str, str, str]]()
+    for items in results:
+        failed = {(item.dataset, item.image, name) for item in items if item.unparsed for name in names}
+        known = {(item.dataset, item.image, name) for item in items for name in names if denominator(item, name)}
+        lost |= failed - known
+
+    def cleared(item: Item) -> Item:
+        gone = {name: (0.0, 0.0) for name in item.ratios if (item.dataset, item.image, name) in lost}
+        return dataclasses.replace(item, ratios=item.ratios | gone, pairs=[] if "pair_accuracy" in gone else item.pairs)
+
+    return [list(map(cleared, items)) for items in results]
 
 
 def _bootstrap(results: Sequence[Sequence[Item]]) -> list[_Values]:
@@ -102,7 +131,7 @@ def _bootstrap(results: Sequence[Sequence[Item]]) -> list[_Values]:
             chunks = [table.scores(weights) for weights in _weights(list(strata.values()), len(columns))]
             values[dataset] = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
         names = dict.fromkeys(name for scores in values.values() for name in scores)
-        overall = {name: _mean(np.array([each[name] for each in values.values() if name in each])) for name in names}
+        overall = {name: np.mean([each[name] for each in values.values() if name in each], axis=0) for name in names}
         outcomes.append(values | {OVERALL: overall})
     return outcomes
 
@@ -119,24 +148,24 @@ def _weights(strata: list[list[int]], images: int) -> Iterator[np.ndarray]:
         yield weights
 
 
-def _summarise(values: _Values, items: Sequence[Item]) -> dict[str, dict[str, Estimate]]:
-    def summary(draws: np.ndarray, images: int) -> Estimate:
+def _summarise(values: _Values, results: Sequence[Sequence[Item]]) -> dict[str, dict[str, Estimate]]:
+    def summary(dataset: str, name: str, draws: np.ndarray) -> Estimate:
+        images = min(
+            len({item.image for item in items if dataset in (item.dataset, OVERALL) and denominator(item, name)})
+            for items in results
+        )
         if np.isnan(draws[0]):
-            return Estimate(None, None)
+            return Estimate(None, None, images)
+        if images < 2 or np.isnan(draws[1:]).all():
+            return Estimate(float(draws[0]), None, images)
         low, high = np.nanpercentile(draws[1:], [2.5, 97.5])
-        return Estimate(float(draws[0]), (float(low), float(high)) if images > 1 else None)
+        return Estimate(float(draws[0]), (float(low), float(high)), images)
 
-    estimates = {}
-    for dataset, scores in values.items():
-        images = len({item.image for item in items if dataset in (item.dataset, OVERALL)})
-        estimates[dataset] = {name: summary(draws, images) for name, draws in scores.items()}
-    return estimates
+    return {
+        dataset: {name: summary(dataset, name, draws) for name, draws in scores.items()}
+        for dataset, scores in values.items()
+    }
 
 
 def _divide(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     return numerator / np.where(denominator == 0, np.nan, denominator)
-
-
-def _mean(rows: np.ndarray) -> np.ndarray:
-    """Over the rows that are defined."""
-    return _divide(np.nansum(rows, axis=0), (~np.isnan(rows)).sum(axis=0))

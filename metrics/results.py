@@ -8,14 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from metrics.intervals import OVERALL, Estimate, estimate
+from metrics.intervals import OVERALL, Estimate, denominator, estimate
 from metrics.items import Item
 from runtime.errors import UserError
 from runtime.files import read_json, read_lines, write_lines, write_text
 
 RESULT_FORMAT = 1
-
-_COUNTED_BY = {"auc": "pair_accuracy", "halfscore": "precision", "letter_bias": "accuracy_no_caption"}
 
 
 @dataclass(frozen=True)
@@ -79,16 +77,12 @@ def read_result(path: Path) -> Result:
 
 
 def _summary(scores: dict[str, Estimate], items: list[Item]) -> dict[str, Any]:
-    counts = Counter[str]()
-    for item in items:
-        for name, (_, denominator) in item.ratios.items():
-            counts[name] += round(denominator)
-            counts["arena"] += round(denominator) * name.startswith("arena/")
     reasons = Counter(problem for item in items for problem in item.unparsed)
     cut = [item.truncated for item in items if item.truncated is not None]
     return {name: each.value for name, each in scores.items()} | {
         "intervals": {name: each.interval for name, each in scores.items()},
-        "counts": {name: counts[_COUNTED_BY.get(name, name)] for name in scores},
+        "counts": {name: round(sum(denominator(item, name) for item in items)) for name in scores},
+        "scored_images": {name: each.images for name, each in scores.items()},
         "images": len({(item.dataset, item.image) for item in items}),
         "items": len(items),
         "empty_captions": sum(item.caption == "" for item in items),

@@ -55,8 +55,10 @@ def table(comparison: Comparison) -> Table:
 
     notes = ["Scores are × 100, length is in words, and brackets hold 95% intervals from a bootstrap over images."]
     notes += ["Differences are paired; a star marks one whose interval excludes 0."] * bool(comparison.differences)
-    if min(summaries[0][dataset]["images"] for dataset in datasets) < _FEW_IMAGES:
-        notes.append(f"With under {_FEW_IMAGES} images, the intervals are too narrow to rely on.")
+    sizes = [size for each in summaries for own in each.values() for size in own["scored_images"].items()]
+    sizes += [(name, d.images) for each in comparison.differences for own in each.values() for name, d in own.items()]
+    if few := dict.fromkeys(name for name, images in sizes if 0 < images < _FEW_IMAGES):
+        notes.append(f"With under {_FEW_IMAGES} scored images, intervals are too narrow to rely on: {', '.join(few)}.")
     for result, summary in zip(results, summaries, strict=True):
         notes += [f"{result.name}: left out {count:,} {reason}." for reason, count in result.left_out.items()]
         reasons = summary[OVERALL]["unparsed_reasons"]
@@ -67,7 +69,8 @@ def table(comparison: Comparison) -> Table:
 def _score(name: str, summary: dict[str, Any]) -> str:
     if name not in summary["intervals"]:
         return "-"
-    return f"{_figures(name, Estimate(summary[name], summary['intervals'][name]), '')} n={summary['counts'][name]:,}"
+    score = Estimate(summary[name], summary["intervals"][name], summary["scored_images"][name])
+    return f"{_figures(name, score, '')} n={summary['counts'][name]:,}"
 
 
 def _difference(name: str, difference: Estimate | None) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from metrics.compare import compare_results
-from metrics.intervals import OVERALL, auc, estimate, harmonic_mean, paired_difference
+from metrics.intervals import OVERALL, Estimate, auc, estimate, harmonic_mean, paired_difference
 from metrics.items import Item, count_words
 from metrics.results import Result
 from metrics.tables import table
@@ -46,6 +46,50 @@ def test_pairing_finds_a_small_steady_gain():
 
 def test_one_image_has_no_interval():
     assert estimate(items([1]))[OVERALL]["x"].interval is None
+
+
+def unparsed(item):
+    return dataclasses.replace(item, ratios=dict.fromkeys(item.ratios, (0, 0)), pairs=[], unparsed=["cut off"])
+
+
+def test_unparsed_replies_are_no_gain():
+    base = result("a", [0, 1] * 30)
+    failing = [item if item.ratios["x"][0] else unparsed(item) for item in base.items]
+    for results in ([base, result("b", [], items=failing)], [result("b", [], items=failing), base]):
+        (comparison,) = compare_results(results)
+        assert comparison.differences[0][OVERALL]["x"] == Estimate(0, (0, 0), 30)
+        assert "unparsed replies, which may bias" in table(comparison).text()
+    assert not compare_results([base, base])[0].warnings
+
+
+def test_unparsed_replies_are_no_gain_in_auc():
+    base = [Item("set", str(i), {"pair_accuracy": (i % 2, 1)}, pairs=[(i % 2, 0.5)]) for i in range(10)]
+    failing = [item if i % 2 else unparsed(item) for i, item in enumerate(base)]
+    assert paired_difference(failing, base)[OVERALL]["auc"].value == 0
+    assert estimate(list(map(unparsed, base)))[OVERALL]["auc"].value is None
+
+
+def test_a_caption_that_names_nothing_stays_in_a_difference():
+    base = [Item("set", str(i), {"chair_i": (i, 1)}) for i in (0, 1)]
+    silent = [base[0], Item("set", "1", {"chair_i": (0, 0)})]
+    assert paired_difference(silent, base)[OVERALL]["chair_i"].value == -0.5
+
+
+def test_a_mean_is_undefined_when_a_part_is():
+    assert estimate(items([1, 1], dataset="easy") + list(map(unparsed, items([0, 0]))))[OVERALL]["x"].value is None
+    battles = [Item("set", "1", {"arena/weak": (1, 1)}), unparsed(Item("set", "2", {"arena/strong": (-1, 1)}))]
+    assert estimate(battles)[OVERALL]["arena"].value is None
+
+
+def test_only_scored_images_count_towards_an_interval():
+    def partly(scored):
+        own = items([0, 1] * 30)
+        return own[:scored] + list(map(unparsed, own[scored:]))
+
+    assert estimate(partly(1))[OVERALL]["x"].interval is None
+    for scored, warned in ((29, True), (30, False)):
+        (comparison,) = compare_results([result("a", [0, 1] * 30), result("b", [], items=partly(scored))])
+        assert ("too narrow to rely on: x." in table(comparison).text()) == warned
 
 
 def test_auc_counts_ties_as_halves_and_obeys_weights():

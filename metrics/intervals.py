@@ -93,7 +93,7 @@ class _Table:
             derived["halfscore"] = harmonic_mean(scores["precision"], scores["recall"])
         if len(baselines := parts("arena/")):
             derived["arena"] = baselines.mean(axis=0)
-        if len(letters := parts("accuracy_no_caption/")):
+        if len(letters := parts("letter_edge/")):
             derived["letter_bias"] = np.fmax.reduce(letters) - np.fmin.reduce(letters)
         return derived | scores
 

@@ -50,8 +50,9 @@ def trust_completeness(
 ) -> list[Item]:
     """Accuracy with the answer stated and with no caption.
 
-    The right option takes each place in turn, so a favourite letter earns exactly chance. The letter bias is the gap
-    between the best and the worst letter's accuracy with no caption: 0 if places don't matter, 1 for a fixed letter.
+    The right option takes each place in turn, so a favourite letter earns exactly chance. A letter's edge is its score
+    with no caption, less the query's mean over all places, which keeps queries with more options from counting against
+    later letters. The letter bias is the range of the edges: 0 if places don't matter, 1 for a fixed letter.
     """
     engine = _AsEngine(models, model)
     asked = [
@@ -71,10 +72,14 @@ def trust_completeness(
         for (caption, query), (score, _) in zip(group, results, strict=True):
             outcomes["accuracy_stated" if caption else "accuracy_no_caption"].append(score)
             outcomes["chance"] += [1 / len(query.options)] if caption else []
-            if not caption and query.answer < 4:  # later letters occur only in harder questions
-                outcomes[f"accuracy_no_caption/{LETTERS[query.answer]}"].append(score)
             if caption and score == 0:
                 missed[f"{query.question} ({query.options[query.answer]})"] = None
+        blind = [(query, score) for (caption, query), (score, _) in zip(group, results, strict=True) if not caption]
+        for rotations in regroup(blind, [each.options for each in reference.questions if isinstance(each, Query)]):
+            scores = {query.answer: score for query, score in rotations}
+            for place, letter in enumerate(LETTERS[: min(4, len(scores))]):  # later letters are too rare to measure
+                edge = None if None in scores.values() else scores[place] - sum(scores.values()) / len(scores)
+                outcomes[f"letter_edge/{letter}"].append(edge)
         items.append(_item(reference, outcomes, results, missed=list(missed)))
     return items
 

@@ -193,6 +193,18 @@ def test_judges_on_a_training_file(tmp_path):
     ]
 
 
+def test_mixed_option_counts_are_no_letter_bias(tmp_path):
+    queries = [
+        {"question": "Which of two?", "options": ["ant", "bee"], "answer": "A"},
+        {"question": "Which of four?", "options": ["ant", "bee", "cow", "doe"], "answer": "C"},
+    ]
+    data = write(tmp_path / "train.jsonl", [{"image": "a.png", "queries": queries}])
+    for bias, script in enumerate([lambda text, _: re.search(r"([A-D])\. ant", text)[1], lambda *_: "A"]):
+        with Endpoint(script) as server:
+            run("judges", "--completeness-judge", server.model, "--data", data, "--out", tmp_path / str(bias))
+        assert summary(tmp_path / str(bias))["letter_bias"] == bias
+
+
 def test_user_errors(photos, tmp_path):
     common = ["--captions", captions(tmp_path / "c.jsonl", "x"), "--data", photos, "--out", tmp_path / "out"]
     assert "Name a command" in refusal()

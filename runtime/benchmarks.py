@@ -244,7 +244,8 @@ class _Reader:
         places = (self._root / folder / name for folder in ("VG_100K", "VG_100K_2"))
         path = next((place for place in places if os.path.exists(place)), None)
         reference = self._reference(name, record.place, path, _GENOME)
-        reference.aliases |= {number} | ({f"{coco:0>12}.jpg"} if (coco := fields.get("coco_id")) else set())
+        # A bare id may be COCO's too. Where the two name different images, a caption that uses it is refused.
+        reference.aliases |= {number} | ({str(coco), f"{coco:0>12}.jpg"} if (coco := fields.get("coco_id")) else set())
         if phrases := _words(region["phrase"] for region in fields.get("regions") or []):
             reference.descriptions.append(" ".join(f"{phrase.rstrip('.')}." for phrase in phrases))
         if fields.keys() & {"objects", "attributes", "relationships"}:

@@ -1,5 +1,6 @@
 """Read captions, and find the reference that each one is about."""
 
+import filecmp
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -50,7 +51,8 @@ def match_captions(
 ) -> tuple[list[Case], int]:
     """The cases in the references' order, and the count of captions skipped.
 
-    A caption names its image by path, or else by a name or file name that only one image has.
+    A caption names its image by path, or else by a name or file name that only one image has. A name doesn't match
+    where the caption's own path leads to a different picture.
     """
     by_path, by_name, by_file_name = (defaultdict[str, set[str]](set) for _ in range(3))
     for reference in references:
@@ -65,14 +67,16 @@ def match_captions(
     for caption in captions:
         name = caption.image.replace("\\", "/")
         path = _real(caption.folder / name)
-        images = by_path.get(path) or by_name.get(caption.image) or by_file_name.get(_file_name(name)) or set()
+        namesakes = by_name.get(caption.image) or by_file_name.get(_file_name(name)) or set()
+        images = by_path.get(path) or {image for image in namesakes if not _differ(path, image)}
         shown = f"{caption.place}: {caption.image[:200]!r}"
         if len(images) > 1:
-            problems.append(f"{shown} could be any of {len(images)} images; give its path from the captions' folder")
+            problems.append(f"{shown} could be any of {len(images)} images; give its file's path from the captions")
         elif not images and skip_unmatched:
             skipped += 1
         elif not images:
-            problems.append(f"{shown} isn't an image of --data; correct it, or leave it out with --skip-unmatched")
+            cause = "differs from the image of that name in" if namesakes else "isn't an image of"
+            problems.append(f"{shown} {cause} --data; correct it, or leave it out with --skip-unmatched")
         elif (first := matched[min(images)].setdefault(caption.sample, caption)) is not caption:
             if first.text == caption.text and first.image != caption.image:
                 continue  # two rows of a table that hold the same picture
@@ -88,6 +92,14 @@ def match_captions(
 
 def _real(path: Path) -> str:
     return str(path) if "\0" in str(path) else os.path.realpath(path)
+
+
+def _differ(one: str, other: str) -> bool:
+    """False unless both files can be read."""
+    try:
+        return os.path.isfile(one) and not filecmp.cmp(one, other, shallow=False)
+    except OSError:
+        return False
 
 
 def _file_name(name: str) -> str:

@@ -178,3 +178,20 @@ def test_matching(tmp_path):
 def test_bad_captions(tmp_path, row, message):
     with pytest.raises(UserError, match=f"c.jsonl:1: .*{message}"):
         read_captions([write(tmp_path / "c.jsonl", [row])])
+
+
+def test_a_name_does_not_match_another_picture(tmp_path):
+    for name, colour in (("dogs", "blue"), ("copy", "blue"), ("cats", "red")):
+        paint(tmp_path / name / "1.png", colour)
+    references, _ = read(tmp_path / "dogs")
+    assert matched(tmp_path, references, "../copy/1.png") == matched(tmp_path, references, "gone/1.png") == ["1.png"]
+    with pytest.raises(UserError, match="differs from the image of that name"):
+        matched(tmp_path, references, "../cats/1.png")
+
+
+def test_an_id_that_coco_and_visual_genome_give_to_different_images_is_refused(tmp_path):
+    rows = [{"image_id": 42, "coco_id": None}, {"image_id": 7, "coco_id": 42}, {"image_id": 8, "coco_id": 99}]
+    references, _ = read(write(tmp_path / "image_data.json", json.dumps(rows)))
+    assert matched(tmp_path, references, "42.jpg", 7, 99) == ["42.jpg", "7.jpg", "8.jpg"]
+    with pytest.raises(UserError, match="'42' could be any of 2"):
+        matched(tmp_path, references, 42)

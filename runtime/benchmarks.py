@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,11 @@ IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".ti
 _ROTATION = 1_000_000  # MMBench adds multiples of this to the index of a question whose options it has rotated
 _POINTER_CHARACTERS = 64  # an image cell no longer than this holds another row's index
 _GENOME = "Visual Genome"
+
+
+class _Unusable(Enum):
+    NO_IMAGE = "rows with no image"
+    SEVERAL_IMAGES = "rows with several images"
 
 
 def read_benchmarks(
@@ -93,6 +99,8 @@ class _Reader:
     def _reference(self, name: str, place: str, path: Path | None = None, dataset: str = "") -> Reference:
         """The reference for an image, which is made when the image is first met."""
         self._found = True
+        if "\0" in name:
+            raise UserError(f"the image {name[:200]!r} holds a NUL character; correct its name")
         if "://" in name:
             raise UserError(f"the image {name[:200]!r} is a URL; download it and give its path")
         path = Path(os.path.abspath(path or self._root / name.replace("\\", "/")))
@@ -118,7 +126,7 @@ class _Reader:
                     self._reference(parse_text(name.as_posix(), f"the name {name.as_posix()!r}"), str(folder), path)
 
     def _table(self, path: Path) -> None:
-        images: dict[str, Reference | str | None] = {}  # by index: the image, another index, or None for several images
+        images: dict[str, Reference | str | _Unusable] = {}  # by index; a string is another row's index
         rows: list[Record] = []
         for record in read_tsv(path):
             with at(record.place):
@@ -138,8 +146,8 @@ class _Reader:
                         f"the image cell {images[index]!r} is neither an image nor the index of a row with one"
                     )
                 number = int(index) if re.fullmatch(r"[0-9]{1,18}", index) else 0
-                if image is None:
-                    self.left_out["rows with several images"] += 1
+                if isinstance(image, _Unusable):
+                    self.left_out[image.value] += 1
                 elif self._split and fields.get("split") != self._split:
                     self.left_out["rows of another split"] += 1
                 elif number >= _ROTATION and "A" in fields and str(number % _ROTATION) in images:
@@ -152,15 +160,17 @@ class _Reader:
         self.references = {key: each for key, each in self.references.items() if each not in unused}
         self._found = bool(kept)
 
-    def _table_image(self, record: Record, index: str) -> Reference | str | None:
+    def _table_image(self, record: Record, index: str) -> Reference | str | _Unusable:
         cell = record.fields.pop("image", "")
+        if not cell and "image_path" not in record.fields:
+            return _Unusable.NO_IMAGE
         if not cell:
             names = parse_list(parse_text(record.fields.get("image_path"), "the image"))
-            return self._reference(names[0], record.place) if len(names) == 1 else None
+            return self._reference(names[0], record.place) if len(names) == 1 else _Unusable.SEVERAL_IMAGES
         if len(cell) <= _POINTER_CHARACTERS:
             return cell.removesuffix(".0")
         if cell.startswith("[") and "," in cell:
-            return None
+            return _Unusable.SEVERAL_IMAGES
         try:
             return self._embedded(
                 base64.b64decode("".join(cell.strip("[]'\"").split()), validate=True), index, record.place
@@ -171,7 +181,7 @@ class _Reader:
             ) from None
 
     def _row(self, record: Record) -> None:
-        fields = record.fields
+        fields = record.fields  # in Parquet, a row has every other row's fields too, as nulls
         image = pick_field(fields, "image", "image_path", "file_name", "images")
         if image is None and fields.keys() & {"objects", "attributes", "relationships", "regions", "coco_id"}:
             return self._genome(record)
@@ -183,7 +193,7 @@ class _Reader:
             reference = self._reference(parse_text(image, '"image"'), record.place)
 
         if self._with_questions:
-            flat = [fields] if "question" in fields else []
+            flat = [fields] if fields.get("question") is not None else []
             for number, query in enumerate(pick_field(fields, "queries", "qas", "qa_list") or flat, 1):
                 with at(f"query {number}"):
                     reference.questions.append(parse_question(query, reference.dataset))
@@ -191,10 +201,10 @@ class _Reader:
             reference.descriptions.append(parse_text(fields["caption"], '"caption"'))
             reference.by_model |= bool(fields.get("model"))
         for model, caption in (fields.get("baselines") or {}).items():
-            reference.baselines[parse_text(model, "a baseline's name")] = parse_text(
-                caption, f"the caption by {model!r}"
-            )
-        if fields.keys() & {"true", "false"}:
+            if caption is not None:
+                name = parse_text(model, "a baseline's name")
+                reference.baselines[name] = parse_text(caption, f"the caption by {model!r}")
+        if pick_field(fields, "true", "false") is not None:
             true, false = (parse_text(fields.get(key), f'"{key}"') for key in ("true", "false"))
             reference.pairs.append((true, false, parse_text(fields.get("kind") or "pair", '"kind"')))
 

@@ -32,6 +32,7 @@ def test_a_vlmevalkit_table(tmp_path, encoding):
         (1000001, 2, "Rotated", "", "NA", "None", "", "A"),
         (3, [RED, BLUE], "Both?", "", "x", "y", "", "A"),
         (4, BLUE, "Open?", "", "", "", "", "['a', 'b']"),
+        (5, "", "Text alone?", "", "x", "y", "", "A"),
     )
     (tmp_path / "MMBench.tsv").write_text(text, encoding=encoding, newline="\r\n")
     (red, blue), left_out = read(tmp_path / "MMBench.tsv")
@@ -39,7 +40,7 @@ def test_a_vlmevalkit_table(tmp_path, encoding):
     assert (red.questions[1].options, red.questions[1].answer, len(red.questions)) == (("x", "z"), 1, 2)
     assert blue.questions == [OpenQuestion("Open?", ("a", "b"), "judge")]
     assert (red.name, load_image(red.path).getpixel((0, 0))) == ("MMBench.tsv#2", (255, 0, 0))
-    assert left_out == {"rotated copies of questions": 1, "rows with several images": 1}
+    assert left_out == {"rotated copies of questions": 1, "rows with several images": 1, "rows with no image": 1}
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,7 @@ def test_a_list_is_parsed_and_never_run(tmp_path):
         ('{"a.jpg": "x", "a.jpg": "y"}', "'a.jpg' occurs twice"),
         ([{"image": "a.jpg"}, {"image": "b.jpg", "question": "Why?"}], ':2: query 1: "answer" is missing'),
         ([{"image": "a.jpg", "baselines": ["x"]}], ":1: a field has the wrong type"),
+        ([{"image": "a\0.jpg"}], ":1: the image 'a\\x00.jpg' holds a NUL"),
     ],
 )
 def test_bad_files_are_refused_by_place(tmp_path, content, message):
@@ -143,6 +145,17 @@ def test_parquet_and_folders(tmp_path):
     write(tmp_path / "photos" / "notes.txt", "no image")
     references, _ = read(tmp_path / "set.parquet", tmp_path / "photos")
     assert [each.name for each in references] == ["set.parquet#1", "a.png", "b/x.JPG"]
+
+
+def test_parquet_nulls_are_absent_fields(tmp_path):
+    rows = [
+        {"image": "a.png", "baselines": {"M": "m"}, "true": "t", "false": "f", "question": "Q?", "answer": "x"},
+        {"image": "b.png", "baselines": {"N": "n"}},
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "set.parquet")
+    (a, b), _ = read(tmp_path / "set.parquet")
+    assert (a.baselines, a.pairs) == ({"M": "m"}, [("t", "f", "pair")])
+    assert (b.baselines, b.pairs, b.questions) == ({"N": "n"}, [], [])
 
 
 def matched(folder, references, *names):

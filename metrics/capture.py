@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from metrics.intervals import harmonic_mean
-from metrics.items import Item, scored
+from metrics.items import Item, as_one, scored, share
 from metrics.scene_graphs import normalise, parse_texts
 from metrics.wordnet import WordNet
 from runtime.captions import Case
@@ -22,6 +22,8 @@ Concept = tuple[str, ...]  # one slot, or a relation's three
 Synonyms = Callable[[str], frozenset[str]]
 Embed = Callable[[list[str]], np.ndarray]  # to rows of unit length
 
+_MEASURES = ("precision", "recall", "f1")
+_SCORES = ("capture", "coverage", *(f"{kind}_{name}" for kind in WEIGHTS for name in _MEASURES))
 _LEAST_OBJECTS = 10
 _WEAK_MATCH = 0.5  # for the report alone
 
@@ -77,12 +79,20 @@ def match_graphs(candidate: SceneGraph, reference: SceneGraph, synonyms: Synonym
 
 
 def capture_scores(matches: dict[str, Match]) -> dict[str, float]:
-    """CAPTURE = (5 F_obj + 5 F_attr + 2 F_rel) / 12. Correctness and coverage weigh the three kinds equally."""
+    """CAPTURE = (5 F_obj + 5 F_attr + 2 F_rel) / 12. Coverage weighs the three kinds equally.
+
+    A kind that the caption lacks has no precision: to say nothing is not to be wrong. Correctness is therefore the mean
+    of a whole data set's three precisions, and is derived in intervals.py.
+    """
     return {
         "capture": sum(WEIGHTS[kind] * each.f1 for kind, each in matches.items()) / sum(WEIGHTS.values()),
-        "correctness": sum(each.precision for each in matches.values()) / len(matches),
         "coverage": sum(each.recall for each in matches.values()) / len(matches),
-    } | {f"{kind}_{name}": getattr(matches[kind], name) for kind in matches for name in ("precision", "recall", "f1")}
+    } | {
+        f"{kind}_{name}": getattr(each, name)
+        for kind, each in matches.items()
+        for name in _MEASURES
+        if each.candidates or name != "precision"
+    }
 
 
 def is_rich(graph: SceneGraph) -> bool:
@@ -102,19 +112,16 @@ def capture(
 
     items = []
     for case, own in zip(cases, texts, strict=True):
-        # A text none of whose sentences could be parsed has no graph, which is not the same as an empty one.
-        graphs = [
-            None if replies and all(r.problem for r in replies) else graph
-            for graph, replies in (parsed[t] for t in own)
-        ]
+        # A text with an unparsed sentence has no graph, or what that sentence says would count as left unsaid.
+        graphs = [None if any(r.problem for r in replies) else graph for graph, replies in (parsed[t] for t in own)]
         truths = [normalise(case.reference.graph, wordnet)] if case.reference.graph else list(filter(None, graphs[1:]))
         replies = [reply for text in own for reply in parsed[text][1]]
         if graphs[0] is None or not truths:
-            items.append(scored(case, {"capture": (0, 0)}, replies))
+            items.append(scored(case, dict.fromkeys(_SCORES, (0, 0)), replies))
             continue
         matches = [match_graphs(graphs[0], truth, wordnet.synonyms, embed) for truth in truths]
         scores = list(map(capture_scores, matches))
-        ratios = {name: (sum(each[name] for each in scores) / len(scores), 1.0) for name in scores[0]}
+        ratios = {name: as_one(share([each.get(name) for each in scores])) for name in _SCORES}
         doubted = set.intersection(*(_weak(c for each in m.values() for c in each.candidates) for m in matches))
         missed = set.union(*(_weak(m["objects"].references) for m in matches))
         details = {kind: sorted(getattr(graphs[0], kind)) for kind in WEIGHTS}

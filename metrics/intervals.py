@@ -18,7 +18,12 @@ RESAMPLES = 2000
 OVERALL = ""  # the key of the mean over data sets
 
 _RESAMPLES_AT_ONCE = 100
-_COUNTED_BY = {"auc": "pair_accuracy", "halfscore": "precision", "letter_bias": "accuracy_no_caption"}
+_COUNTED_BY = {
+    "auc": "pair_accuracy",
+    "correctness": "objects_precision",
+    "halfscore": "precision",
+    "letter_bias": "accuracy_no_caption",
+}
 
 _Values = dict[str, dict[str, np.ndarray]]  # by data set and score, a value for each set of weights
 
@@ -95,6 +100,8 @@ class _Table:
             derived["arena"] = baselines.mean(axis=0)
         if len(letters := parts("letter_edge/")):
             derived["letter_bias"] = np.fmax.reduce(letters) - np.fmin.reduce(letters)
+        if kinds := [values for name, values in scores.items() if name.endswith("_precision") and "/" not in name]:
+            scores["correctness"] = np.mean(kinds, axis=0)
         return derived | scores
 
 

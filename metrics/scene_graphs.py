@@ -92,6 +92,8 @@ def parse_texts(
     for parts, replies in zip(sentences, regroup(models.ask(parser, asks, "Parsing"), sentences), strict=True):
         whole = SceneGraph()
         for i, (sentence, reply) in enumerate(zip(parts, replies, strict=True)):
+            if factual and reply.truncated:  # its first facts would pass for all
+                reply = dataclasses.replace(reply, problem="the reply was cut off")
             graph = (
                 None if reply.problem else graph_from_factual(reply.text) if factual else graph_from_json(reply.value)
             )

@@ -79,13 +79,14 @@ def case(caption, name="a.png", dataset="set", **known):
 
 
 class Scripted(Backend):
-    """Stands in for `ChatModels`. `script(ask)` gives a reply's text or JSON, which is checked as a model's is."""
+    """Stands in for `ChatModels`. `script(ask)` gives a `Reply`, its text or its JSON, checked as a model's is."""
 
     def __init__(self, script):
         self.script, self.asks = script, []
 
     def _write(self, asks):
-        return [Reply(each if isinstance(each, str) else json.dumps(each)) for each in map(self.script, asks)]
+        texts = [json.dumps(each) if isinstance(each, dict) else each for each in map(self.script, asks)]
+        return [each if isinstance(each, Reply) else Reply(each) for each in texts]
 
     def ask(self, model, asks, label=""):
         self.asks += asks

@@ -11,6 +11,7 @@ from metrics.intervals import OVERALL
 from metrics.results import summarise_items
 from metrics.scene_graphs import graph_from_factual, normalise
 from metrics.wordnet import WordNet
+from runtime.chat import Reply
 from runtime.errors import UserError
 from runtime.references import SceneGraph
 from tests.evaluation import Scripted, case, write_wordnet
@@ -101,7 +102,7 @@ def test_capture_weights(wordnet):
     theirs = graph(["car", "man", "tree", "sofa"], [("tree", "big")], [("man", "in", "car")])
     scores = capture_scores(match_graphs(ours, theirs, wordnet.synonyms, embed))
     assert [scores[f"{kind}_precision"] for kind in ("objects", "attributes", "relations")] == [1, 0.5, 0.5]
-    assert (scores["correctness"], scores["coverage"]) == pytest.approx((2 / 3, 2.5 / 3))
+    assert scores["coverage"] == pytest.approx(2.5 / 3)
     scores = capture_scores(match_graphs(graph(["car", "man"], [("man", "big")]), theirs, wordnet.synonyms, embed))
     assert scores["capture"] == pytest.approx((5 * 2 / 3 + 5 * 1 + 2 * 0) / 12)
 
@@ -129,6 +130,26 @@ def test_capture_averages_references_and_counts_what_is_not_parsed(wordnet, monk
     cases = [case("A car", "1", descriptions=["An auto", "A tree"]), case("What?", "2", graph=graph(["car"]))]
     result = summarise_items(capture(cases, parser, "parser", True, wordnet, ""))[OVERALL]
     assert (result["objects_f1"], result["counts"]["capture"], result["unparsed"]) == (0.5, 1, 1)
+
+
+@pytest.mark.parametrize("failure", [Reply("nonsense"), Reply("( dog ) , ( tr", truncated=True)])
+def test_an_unparsed_sentence_is_no_omission(wordnet, monkeypatch, failure):
+    monkeypatch.setattr(capture_module, "load_embedder", lambda name: embed)
+    parser = Scripted(lambda ask: failure if "tree" in ask.text else "( car )")
+    cases = [case("There is a car. There is a tree.", graph=graph(["car", "tree"]))]
+    result = summarise_items(capture(cases, parser, "parser", True, wordnet, ""))[OVERALL]
+    assert (result["capture"], result["objects_recall"], result["unparsed"]) == (None, None, 1)
+
+
+def test_a_kind_that_a_caption_lacks_is_no_mistake(wordnet, monkeypatch):
+    monkeypatch.setattr(capture_module, "load_embedder", lambda name: embed)
+    parser = Scripted(lambda ask: "( man , is , big ) , ( man , on , car )" if "man" in ask.text else "( car )")
+    truth = graph(["man", "car"], [("man", "big")], [("man", "wear", "sofa")])
+    cases = [case("A car", "1", graph=truth), case("A big man on a car", "2", graph=truth)]
+    result = summarise_items(capture(cases, parser, "parser", True, wordnet, ""))[OVERALL]
+    assert [result[f"{kind}_precision"] for kind in ("objects", "attributes", "relations")] == [1, 1, 0]
+    assert (result["correctness"], result["counts"]["attributes_precision"]) == (2 / 3, 1)
+    assert result["capture"] == pytest.approx((5 * 2 / 3 + 10) / 12 / 2)
 
 
 def test_a_folder_without_wordnet(tmp_path):
@@ -160,10 +181,10 @@ def test_halfscore_is_pooled():
 
     cases = [
         case("cat ghost", "1", descriptions=["cat", "mat rug 1.5"]),  # 1 of 2 right; 3 of 4 found
-        case("dog", "2", descriptions=["dog"]),  # 1 of 1; 1 of 1
+        case("dog", "2", descriptions=["dog pup"]),  # 1 of 1; 2 of 2
         case("", "3", descriptions=["sun"]),  # nothing said; 0 of 1
         case("?", "4", descriptions=["sun"]),
     ]
     result = summarise_items(halfscore(cases, Scripted(script), "judge", 99))[OVERALL]
-    assert (result["precision"], result["recall"], result["unparsed"]) == (2 / 3, 4 / 6, 1)
-    assert result["halfscore"] == pytest.approx(2 / 3)
+    assert (result["precision"], result["recall"], result["unparsed"]) == (2 / 3, 5 / 7, 1)
+    assert result["halfscore"] == pytest.approx(20 / 29)

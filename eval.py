@@ -41,12 +41,14 @@ HALLUCINATION_PROMPTS = {
 ARENA_PROMPTS = {
     "battle": "Decide which caption describes this image better. Prefer the one that gives more of what is really "
     "there, and count anything false or invented heavily against it. Length, style and order don't matter.\n\n"
-    "{reference}Caption A: {first}\n\nCaption B: {second}\n\nReply with just A, B or Tie.",
+    "{reference}Caption A: {first}\n\nCaption B: {second}\n\n"
+    "Reply with just one letter: A or B for the better caption, or C for a tie.",
     "reference": "A person's description, as a guide: {description}\n\n",
 }
 
 _NO_YES = ("No", "Yes")  # a choice's index is its truth
-_POINTS = {"A": 1, "B": -1, "Tie": 0}  # for the caption that is shown first
+_NO_PROPOSITIONS = Reply(problem="the splitter listed no propositions")
+_POINTS = {"A": 1, "B": -1, "C": 0}  # for the caption shown first; one token each, so one pass weighs all three
 
 
 def prism(
@@ -97,9 +99,9 @@ def hallucination(
     splits: list[list[Reply]] = [[] for _ in cases]
     if splitter != flags.SENTENCES:
         asks = [[_split_ask(case.caption.text)] if case.caption.text else [] for case in cases]
-        splits = regroup(models.ask(splitter, [ask for each in asks for ask in each], "Splitting"), asks)
-        listed = ([text.strip() for r in each if not r.problem for text in r.value["propositions"]] for each in splits)
-        claims = [list(dict.fromkeys(filter(None, each))) for each in listed]
+        written = models.ask(splitter, [ask for each in asks for ask in each], "Splitting")
+        splits = regroup((r if r.problem or _propositions(r) else _NO_PROPOSITIONS for r in written), asks)
+        claims = [[claim for r in each if not r.problem for claim in _propositions(r)] for each in splits]
 
     checks = [
         Ask(
@@ -127,7 +129,7 @@ def arena(cases: Sequence[Case], models: ChatModels, judge: str, descriptions: b
 
     A judge that goes by position gives 0 with a disagreement of 1.
     """
-    rivals = [_baselines(case.reference) for case in cases]
+    rivals = _baselines([case.reference for case in cases])
     battles = []
     for case, baselines in zip(cases, rivals, strict=True):
         guide = _guide(ARENA_PROMPTS, case, descriptions and bool(case.reference.baselines))
@@ -188,15 +190,23 @@ def _split_ask(caption: str) -> Ask:
     )
 
 
+def _propositions(reply: Reply) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, reply.value["propositions"]))))
+
+
 def _guide(prompts: dict[str, str], case: Case, wanted: bool) -> str:
     """The human descriptions. A captions file may serve as the list of images, and must not vouch for itself."""
     texts = [text for text in case.reference.descriptions if text != case.caption.text and not case.reference.by_model]
     return prompts["reference"].format(description=" ".join(texts)) if wanted and texts else ""
 
 
-def _baselines(reference: Reference) -> dict[str, str]:
-    """In a plain file of captions, the caption is the baseline."""
-    return reference.baselines or ({reference.dataset: reference.descriptions[0]} if reference.descriptions else {})
+def _baselines(references: Sequence[Reference]) -> list[dict[str, str]]:
+    """In a data set that names no baseline at all, such as a plain file of captions, the caption is the baseline."""
+    named = {each.dataset for each in references if each.baselines}
+    return [
+        each.baselines if each.dataset in named or not each.descriptions else {each.dataset: each.descriptions[0]}
+        for each in references
+    ]
 
 
 def _run_prism(s: flags.PrismSettings, run: Evaluation) -> None:
@@ -211,7 +221,8 @@ def _run_hallucination(s: flags.HallucinationSettings, run: Evaluation) -> None:
 
 
 def _run_arena(s: flags.ArenaSettings, run: Evaluation) -> None:
-    items = arena(run.cases("baseline captions", _baselines, pixels=True), run.models, s.judge, s.descriptions)
+    rivals = dict(zip(run.references, _baselines(run.references), strict=True))
+    items = arena(run.cases("baseline captions", rivals.get, pixels=True), run.models, s.judge, s.descriptions)
     run.finish(items, ARENA_PROMPTS, judge=s.judge, descriptions=s.descriptions, max_pixels=s.max_pixels)
 
 

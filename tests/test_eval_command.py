@@ -128,11 +128,20 @@ def test_arena_on_caparena_files(photos, tmp_path):
         write(tmp_path / "ours.json", {"red.png": "red", "blue.png": "red"}),
     )
     command = ["arena", "--captions", ours, "--data", data, "--out", tmp_path / "out"]
-    with Endpoint(lambda text, colour: next((x for x in "AB" if f"Caption {x}: {colour}" in text), "Tie")) as server:
+    with Endpoint(lambda text, colour: next((x for x in "AB" if f"Caption {x}: {colour}" in text), "C")) as server:
         assert "--image-root" in refusal(*command, "--judge", server.model)
         run(*command, "--judge", server.model, "--image-root", photos)
     assert (summary(tmp_path / "out")["arena"], len(server.requests)) == (0.5, 4)
     assert "by a person" in json.dumps(server.requests[0])
+
+
+def test_a_row_without_baselines_is_left_out_where_others_have_them(photos, tmp_path):
+    rows = [{"image": "red.png", "baselines": {"M": "grey"}}, {"image": "blue.png", "caption": "by a person"}]
+    files = ["--data", write(photos / "arena.jsonl", rows), "--captions", captions(tmp_path / "c.jsonl", "x", "y")]
+    with Endpoint(lambda *_: "A") as server:
+        run("arena", *files, "--judge", server.model, "--out", tmp_path / "out")
+    result = summary(tmp_path / "out")
+    assert (result["counts"]["arena"], result["left_out"]) == (1, {"captions whose image has no baseline captions": 1})
 
 
 def test_chair_counts_references_with_no_caption(tmp_path):

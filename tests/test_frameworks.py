@@ -102,6 +102,12 @@ def test_hallucination_with_a_splitter_and_a_human_description():
     assert overall(hallucination(cases, Scripted(script), "judge", "splitter", descriptions=False))["correct"] == 0
 
 
+@pytest.mark.parametrize("propositions", [[], [" "]])
+def test_a_split_into_nothing_is_counted(propositions):
+    result = overall(hallucination([case("A ghost.")], Scripted(lambda ask: {"propositions": propositions}), "j", "s"))
+    assert (result["correct"], result["unparsed"]) == (None, 1)
+
+
 def test_a_models_caption_is_no_evidence():
     cases = [case("Ours", descriptions=["Ours"]), case("Ours", descriptions=["Theirs"], by_model=True)]
     hallucination(cases, judge := Scripted(lambda ask: "Yes"), "judge", "sentences")
@@ -110,7 +116,7 @@ def test_a_models_caption_is_no_evidence():
 
 def prefers_more_stars(ask):
     first, second = (ask.text.split(f"Caption {letter}: ")[1].split("\n")[0].count("*") for letter in "AB")
-    return "Tie" if first == second else "A" if first > second else "B"
+    return "C" if first == second else "A" if first > second else "B"
 
 
 def test_arena_averages_baselines():
@@ -133,3 +139,4 @@ def test_a_plain_captions_file_is_a_baseline_and_not_a_guide():
     judge = Scripted(prefers_more_stars)
     assert overall(arena([case("**", dataset="base", descriptions=["*"])], judge, "judge"))["arena/base"] == 1
     assert not any("guide" in ask.text for ask in judge.asks)
+    assert judge.asks[0].choices == ("A", "B", "C")

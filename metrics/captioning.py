@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from metrics.evaluation import require_images, unpacking
+from metrics.evaluation import protect_inputs, require_images, unpacking
 from metrics.settings import CaptionSettings
 from runtime.benchmarks import image_problems, read_benchmarks
 from runtime.captions import CAPTIONS_FORMAT
@@ -18,13 +18,13 @@ from runtime.seeds import derive_seed
 
 def caption(s: CaptionSettings) -> None:
     """`s.out` appears when it is whole. Until then, the work is in the log of replies beside it."""
-    if s.out.is_dir() or s.out.resolve() in [path.resolve() for path in s.data]:
-        raise UserError(
-            f"--out {s.out} is a folder or one of the --data files; name a new file, such as captions.jsonl"
-        )
-    journal = s.out.with_name(f"{s.out.name}.replies")
-    with ChatModels(s, journal) as models, unpacking(s.out.with_name(f".{s.out.name}.unpacked")) as folder:
+    if s.out.is_dir():
+        raise UserError(f"--out {s.out} is a folder; name a new file, such as captions.jsonl")
+    journal, unpacked = s.out.with_name(f"{s.out.name}.replies"), s.out.with_name(f".{s.out.name}.unpacked")
+    protect_inputs(s.data, [s.out, journal, unpacked])
+    with ChatModels(s, journal) as models, unpacking(unpacked) as folder:
         references, left_out = read_benchmarks(s.data, folder, image_root=s.image_root, split=s.split)
+        protect_inputs([each.path for each in references], [s.out])
         jobs = [(each, sample) for each in _readable(_subset(references, s), s) for sample in range(s.samples)]
         asks = [
             Ask(

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ from runtime.chat_workers import visible_gpus
 from runtime.errors import UserError
 from runtime.files import replacing, writing
 from runtime.references import Reference, list_problems
+
+_OUTPUTS = ("summary.json", "items.jsonl", "report.html", "pictures", "replies.jsonl", ".unpacked")
 
 
 class Evaluation:
@@ -59,7 +62,8 @@ class Evaluation:
     def finish(self, items: list[Item], prompts: Any = None, **judge: Any) -> None:
         """Write the result and print its table. `prompts` and `judge` are all that bears on the scores."""
         s = self._settings
-        judge = judge | ({"prompts": _digest(prompts)} if prompts else {})
+        if prompts:  # a model was asked
+            judge |= {"prompts": _digest(prompts), "context": s.context, "constrain": s.constrain}
         name = self._name or " and ".join(value for key, value in judge.items() if key.endswith("_judge"))
         data = _digest(sorted(map(_content, self.references), key=lambda content: content[:2]))
         result = Result(s.out, self._command, name, judge, data, items, dict(+self.left_out))
@@ -79,6 +83,7 @@ class Evaluation:
 def evaluating(command: str, s: ResultSettings) -> Iterator[Evaluation]:
     if (s.out / "config.json").exists():
         raise UserError(f"{s.out} holds a training run or a model; give --out a folder of its own")
+    protect_inputs([*s.data, *getattr(s, "captions", ())], [s.out / name for name in _OUTPUTS])
     require_gpu(s, [LARGE_JUDGE], getattr(s, "judge", ""))
     with ChatModels(s, s.out / "replies.jsonl") as models, unpacking(s.out / ".unpacked") as folder:
         yield Evaluation(command, s, models, folder)
@@ -91,6 +96,14 @@ def unpacking(folder: Path) -> Iterator[Path]:
         yield folder.absolute()
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def protect_inputs(inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
+    """Refuse an input that is one of the `outputs`, or lies in one."""
+    for output in (each.resolve() for each in outputs if os.path.exists(each)):
+        for path in inputs:
+            if Path(os.path.realpath(path)).is_relative_to(output):
+                raise UserError(f"{path} is an input, and this command would write over it; use another --out")
 
 
 def require_images(references: Sequence[Reference], remedy: str = "") -> None:

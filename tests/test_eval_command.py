@@ -221,8 +221,39 @@ def test_user_errors(photos, tmp_path):
     assert "photos has no questions" in refusal("prism", *common, "--preset", "small")
     assert "--concurrency must be at least 1" in refusal("prism", *common, "--concurrency", 0)
     assert "--preset small" in refusal("caption", *common[2:])
-    assert "one of the --data files" in refusal("caption", "--model", "m", "--data", common[1], "--out", common[1])
     assert "no summary.json" in refusal("compare", tmp_path, tmp_path)
+
+
+def test_no_command_writes_over_its_input(photos, tmp_path):
+    labels = write(tmp_path / "instances.json", coco({"red.png": ["dog"]}))
+    items, log = (captions(photos / name, "A dog.") for name in ("items.jsonl", "c.replies"))
+    before = {path: path.read_bytes() for path in photos.iterdir()}
+    with Endpoint(lambda *_: "Yes") as server:
+        judge = ["--judge", server.model, "--splitter", "sentences"]
+        for command in (
+            ["hallucination", *judge, "--data", items, "--captions", log, "--out", photos],
+            ["chair", "--data", labels, "--captions", items, "--out", photos / ".." / "photos"],
+            ["caption", "--model", server.model, "--data", items, "--out", items],
+            ["caption", "--model", server.model, "--data", log, "--out", photos / "c"],
+            ["caption", "--model", server.model, "--data", photos, "--out", photos / "red.png"],
+        ):
+            assert "would write over it" in refusal(*command)
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_compare_sees_the_context_and_the_constraint_and_no_file_holds_the_key(photos, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-test-0123456789")
+    files = ["--data", photos, "--captions", captions(tmp_path / "c.jsonl", "A wall.", "A sky.")]
+    with Endpoint(lambda _, colour: {"red": "No", "blue": 400}.get(colour, {"propositions": [key]})) as server:
+        for name, flags in (("a", []), ("b", ["--context", 4096, "--no-constrain"])):
+            run("hallucination", *files, "--judge", server.model, "--out", tmp_path / name, *flags)
+    command = ["compare", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "both"]
+    assert re.search("constrain is True and False\n.*context is 16384 and 4096", refusal(*command))
+    run(*command, "--allow-mismatch")
+    for name in ("summary.json", "items.jsonl", "report.html", "replies.jsonl"):
+        assert "[key]" in (tmp_path / "a" / name).read_text()
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
+    assert key not in "".join(capsys.readouterr())
 
 
 def test_marks_find_sub_captions_through_markdown():

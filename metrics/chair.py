@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from metrics.items import Item, scored
 from runtime.captions import Case
@@ -49,18 +50,29 @@ def mentions(text: str) -> list[tuple[str, str]]:
     words = [token[0].lower() for token in tokens]
     found, start = [], 0
     while start < len(words):
-        candidates = (tuple(words[start : start + size]) for size in range(_LONGEST_PHRASE, 0, -1))
-        phrase = next((each for each in candidates if each in _phrases()), (words[start],))
+        phrase = _phrase_at(words, start)
         is_colour = phrase == ("orange",) and not _FRUIT.match(" ".join(words[max(0, start - 1) : start + 3]))
-        if (name := _phrases().get(phrase)) and not is_colour:
+        is_modifier = words[start] in _lexicon()["modifiers"] and _phrases().get(_phrase_at(words, start + 1))
+        if (name := _phrases().get(phrase)) and not (is_colour or is_modifier):
             found.append((text[tokens[start].start() : tokens[start + len(phrase) - 1].end()], name))
         start += len(phrase)
     return found
 
 
+def _phrase_at(words: list[str], start: int) -> tuple[str, ...]:
+    """The longest known phrase that starts there, or else the one word."""
+    candidates = [tuple(words[start : start + size]) for size in range(_LONGEST_PHRASE, 0, -1)]
+    return next((each for each in candidates if each in _phrases()), candidates[-1])
+
+
+@functools.cache
+def _lexicon() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("coco_words.toml").read_text(encoding="utf-8"))
+
+
 @functools.cache
 def _phrases() -> dict[tuple[str, ...], str | None]:
-    lexicon = tomllib.loads(Path(__file__).with_name("coco_words.toml").read_text(encoding="utf-8"))
+    lexicon = _lexicon()
     phrases: dict[tuple[str, ...], str | None] = {}
     for name, synonyms in [(None, lexicon["none"]), *lexicon["classes"].items()]:
         for *start, last in map(str.split, [name, *synonyms] if name else synonyms):

@@ -52,6 +52,10 @@ def embed(phrases):
         ("An orange on a plate, oranges, an orange and a pear, and an orange", ["orange"] * 4),
         ("The walls are orange.", []),
         ("a toilet bowl", ["toilet"]),
+        ("An adult dog, a baby teddy bear, a passenger jet and an adult", ["dog", "teddy bear", "airplane", "person"]),
+        ("Individual slices, a baby blue wall, the passenger side, a remote area", []),
+        ("An individual holds a remote", ["person", "remote"]),
+        ("The bus stops at the corner", ["bus"]),
     ],
 )
 def test_mentions(text, classes):

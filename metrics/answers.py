@@ -7,7 +7,7 @@ from runtime.extras import import_extra
 
 
 def relaxed(reply: str, answer: str) -> float:
-    """ChartQA: a number within 5%, or else the same text but for case. A gold 0 is compared as text."""
+    """ChartQA: a number may be 5% off. Text has to match, in any case, and so does a gold answer of 0."""
     ours, gold = _number(reply), _number(answer)
     if ours is not None and gold:
         return float(abs(ours - gold) <= 0.05 * abs(gold) * (1 + 1e-9))  # or 1.05 would miss 1 by a rounding error

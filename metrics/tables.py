@@ -58,7 +58,8 @@ def table(comparison: Comparison) -> Table:
     sizes = [size for each in summaries for own in each.values() for size in own["scored_images"].items()]
     sizes += [(name, d.images) for each in comparison.differences for own in each.values() for name, d in own.items()]
     if few := dict.fromkeys(name for name, images in sizes if 0 < images < _FEW_IMAGES):
-        notes.append(f"With under {_FEW_IMAGES} scored images, intervals are too narrow to rely on: {', '.join(few)}.")
+        which = "" if few.keys() == dict(sizes).keys() else f" of {', '.join(few)}"
+        notes.append(f"With under {_FEW_IMAGES} scored images, the intervals{which} are too narrow to rely on.")
     for result, summary in zip(results, summaries, strict=True):
         notes += [f"{result.name}: left out {count:,} {reason}." for reason, count in result.left_out.items()]
         reasons = summary[OVERALL]["unparsed_reasons"]

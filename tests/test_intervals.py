@@ -89,7 +89,9 @@ def test_only_scored_images_count_towards_an_interval():
     assert estimate(partly(1))[OVERALL]["x"].interval is None
     for scored, warned in ((29, True), (30, False)):
         (comparison,) = compare_results([result("a", [0, 1] * 30), result("b", [], items=partly(scored))])
-        assert ("too narrow to rely on: x." in table(comparison).text()) == warned
+        assert ("the intervals are too narrow" in table(comparison).text()) == warned
+    rare = [*items([0, 1] * 30), Item("set", "0", {"rare": (1, 1)})]
+    assert "intervals of rare are" in table(compare_results([result("a", [], items=rare)] * 2)[0]).text()
 
 
 def test_auc_counts_ties_as_halves_and_obeys_weights():

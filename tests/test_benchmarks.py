@@ -32,6 +32,7 @@ def test_a_vlmevalkit_table(tmp_path, encoding):
         (1000001, 2, "Rotated", "", "NA", "None", "", "A"),
         (3, [RED, BLUE], "Both?", "", "x", "y", "", "A"),
         (4, BLUE, "Open?", "", "", "", "", "['a', 'b']"),
+        (5, "", "Text alone?", "", "x", "y", "", "A"),
     )
     (tmp_path / "MMBench.tsv").write_text(text, encoding=encoding, newline="\r\n")
     (red, blue), left_out = read(tmp_path / "MMBench.tsv")
@@ -39,7 +40,7 @@ def test_a_vlmevalkit_table(tmp_path, encoding):
     assert (red.questions[1].options, red.questions[1].answer, len(red.questions)) == (("x", "z"), 1, 2)
     assert blue.questions == [OpenQuestion("Open?", ("a", "b"), "judge")]
     assert (red.name, load_image(red.path).getpixel((0, 0))) == ("MMBench.tsv#2", (255, 0, 0))
-    assert left_out == {"rotated copies of questions": 1, "rows with several images": 1}
+    assert left_out == {"rotated copies of questions": 1, "rows with several images": 1, "rows with no image": 1}
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,7 @@ def test_a_list_is_parsed_and_never_run(tmp_path):
         ('{"a.jpg": "x", "a.jpg": "y"}', "'a.jpg' occurs twice"),
         ([{"image": "a.jpg"}, {"image": "b.jpg", "question": "Why?"}], ':2: query 1: "answer" is missing'),
         ([{"image": "a.jpg", "baselines": ["x"]}], ":1: a field has the wrong type"),
+        ([{"image": "a\0.jpg"}], ":1: the image 'a\\x00.jpg' holds a NUL"),
     ],
 )
 def test_bad_files_are_refused_by_place(tmp_path, content, message):
@@ -145,6 +147,17 @@ def test_parquet_and_folders(tmp_path):
     assert [each.name for each in references] == ["set.parquet#1", "a.png", "b/x.JPG"]
 
 
+def test_parquet_nulls_are_absent_fields(tmp_path):
+    rows = [
+        {"image": "a.png", "baselines": {"M": "m"}, "true": "t", "false": "f", "question": "Q?", "answer": "x"},
+        {"image": "b.png", "baselines": {"N": "n"}},
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "set.parquet")
+    (a, b), _ = read(tmp_path / "set.parquet")
+    assert (a.baselines, a.pairs) == ({"M": "m"}, [("t", "f", "pair")])
+    assert (b.baselines, b.pairs, b.questions) == ({"N": "n"}, [], [])
+
+
 def matched(folder, references, *names):
     path = write(
         folder / "out" / "captions.jsonl", [{"image": name, "caption": str(i)} for i, name in enumerate(names)]
@@ -178,3 +191,20 @@ def test_matching(tmp_path):
 def test_bad_captions(tmp_path, row, message):
     with pytest.raises(UserError, match=f"c.jsonl:1: .*{message}"):
         read_captions([write(tmp_path / "c.jsonl", [row])])
+
+
+def test_a_name_does_not_match_another_picture(tmp_path):
+    for name, colour in (("dogs", "blue"), ("copy", "blue"), ("cats", "red")):
+        paint(tmp_path / name / "1.png", colour)
+    references, _ = read(tmp_path / "dogs")
+    assert matched(tmp_path, references, "../copy/1.png") == matched(tmp_path, references, "gone/1.png") == ["1.png"]
+    with pytest.raises(UserError, match="differs from the image of that name"):
+        matched(tmp_path, references, "../cats/1.png")
+
+
+def test_an_id_that_coco_and_visual_genome_give_to_different_images_is_refused(tmp_path):
+    rows = [{"image_id": 42, "coco_id": None}, {"image_id": 7, "coco_id": 42}, {"image_id": 8, "coco_id": 99}]
+    references, _ = read(write(tmp_path / "image_data.json", json.dumps(rows)))
+    assert matched(tmp_path, references, "42.jpg", 7, 99) == ["42.jpg", "7.jpg", "8.jpg"]
+    with pytest.raises(UserError, match="'42' could be any of 2"):
+        matched(tmp_path, references, 42)

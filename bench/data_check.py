@@ -44,10 +44,10 @@ def main() -> None:
     for rows in (args.rows, 10 * args.rows):
         with tempfile.TemporaryDirectory() as folder:
             path = _write_data(Path(folder), rows, args.array)
-            start = time.perf_counter()
+            start = time.process_time()  # of all threads, and unaffected by other programs
             queries = load_dataset(path).summary()["queries"]
-            seconds = time.perf_counter() - start
-        print(f"{rows:>9,} rows, {queries:>9,} queries: {seconds:7.2f} s, {1e6 * seconds / rows:.0f} us a row")
+            seconds = time.process_time() - start
+        print(f"{rows:>9,} rows, {queries:>9,} queries: {seconds:7.2f} CPU s, {1e6 * seconds / rows:.0f} us a row")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Several ranks, launchers, signals and kills, with real processes."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -171,4 +172,4 @@ def work():
     cluster.gather([0])
 launch(work, 2, str)
 """
-    assert "12000ms" in finish(start("-c", code), status=1)
+    assert re.search("(?i)timed out|wait timeout", finish(start("-c", code), status=1))

@@ -19,7 +19,7 @@ from runtime.captions import Case
 from runtime.chat import Ask, Reply, list_schema, object_schema, regroup
 from runtime.chat_models import ChatModels
 from runtime.errors import UserError, user_errors
-from runtime.queries import LETTERS, Query
+from runtime.queries import Query
 from runtime.references import OpenQuestion, Reference
 from runtime.sentences import split_sentences
 
@@ -162,13 +162,9 @@ def _prism_ask(caption: str, question: Query | OpenQuestion, style: str) -> Ask:
         schema = object_schema(answer={"type": "string"})
         return Ask(PRISM_PROMPTS["open"].format(**fields), schema=schema, max_new_tokens=256)
     if style == "cloze":
-        # Without a full stop, "black" is always at least as likely as "black and white".
-        stop = "." * any(a != b and a.startswith(b) for a in question.options for b in question.options)
-        choices = tuple(option + stop for option in question.options)
-        return Ask(PRISM_PROMPTS["cloze"].format(**fields), choices=choices, chat=False)
-    letters = tuple(LETTERS[: len(question.options)])
-    options = "\n".join(f"{letter}. {option}" for letter, option in zip(letters, question.options, strict=True))
-    return Ask(PRISM_PROMPTS["letter"].format(**fields, options=options), choices=letters, reply="Option")
+        return Ask(PRISM_PROMPTS["cloze"].format(**fields), choices=question.continuations(), chat=False)
+    text = PRISM_PROMPTS["letter"].format(**fields, options=question.lettered_options())
+    return Ask(text, choices=tuple(question.letters()), reply="Option")
 
 
 def _gold(question: Query | OpenQuestion) -> str:

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from runtime.data import LETTERS, Query
+from runtime.data import Query
 from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.example import captioned_examples
@@ -85,7 +85,7 @@ class ModelCompletenessJudge:
             # After "Option" only a letter fits, whereas a free reply's "C" might be the start of "Cannot".
             return Prompt(text, reply="Option") if self.style == "letter" else Prompt(text, chat=False)
 
-        candidates = [_letters(query) if self.style == "letter" else _words(query) for query in queries]
+        candidates = [query.letters() if self.style == "letter" else query.continuations() for query in queries]
         results = _choose(self.engine, prompt, [caption for caption, _ in items], candidates)
         return [
             Verdict(p[query.answer] if p and self.soft else _is_likeliest(p, query.answer), cut)
@@ -95,7 +95,7 @@ class ModelCompletenessJudge:
     def look(self, items: list[tuple[Picture, Query]]) -> list[float]:
         """For each picture and query: 1 if the judge, shown the picture itself, picks the right letter."""
         prompts = [Prompt(self.prompts["look"].format(**_fields(query)), picture, "Option") for picture, query in items]
-        results = self.engine.choose(prompts, [_letters(query) for _, query in items])
+        results = self.engine.choose(prompts, [query.letters() for _, query in items])
         return [_is_likeliest(p, query.answer) for p, (_, query) in zip(results, items, strict=True)]
 
 
@@ -117,18 +117,7 @@ class ModelCorrectnessJudge:
 
 
 def _fields(query: Query) -> dict[str, str]:
-    options = "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, query.options, strict=False))
-    return {"question": query.question, "options": options}
-
-
-def _letters(query: Query) -> list[str]:
-    return list(LETTERS[: len(query.options)])
-
-
-def _words(query: Query) -> tuple[str, ...]:
-    """Unless the options are closed, "black" is always at least as likely as "black and white"."""
-    nested = any(a != b and a.startswith(b) for a in query.options for b in query.options)
-    return tuple(f"{option}." for option in query.options) if nested else query.options
+    return {"question": query.question, "options": query.lettered_options()}
 
 
 def _is_likeliest(probabilities: list[float] | None, option: int) -> float:

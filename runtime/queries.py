@@ -28,6 +28,18 @@ class Query:
     options: tuple[str, ...]  # 2 to 10 texts, without their letters
     answer: int  # the index of the right option, from 0
 
+    def letters(self) -> list[str]:
+        return list(LETTERS[: len(self.options)])
+
+    def lettered_options(self) -> str:
+        """The options as a prompt lists them, one a line."""
+        return "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, self.options, strict=False))
+
+    def continuations(self) -> tuple[str, ...]:
+        """The options as texts to weigh. Unless closed, "black" is always at least as likely as "black and white"."""
+        nested = any(a != b and a.startswith(b) for a in self.options for b in self.options)
+        return tuple(f"{option}." for option in self.options) if nested else self.options
+
 
 def parse_query(fields: object) -> Query:
     """Read one query of a row, or raise UserError("cause; remedy")."""

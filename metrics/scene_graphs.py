@@ -39,7 +39,7 @@ _ABSTRACT = re.compile(  # not things in the scene
 
 def is_factual(parser: str) -> bool:
     """An encoder-decoder model is taken to be one of the FACTUAL parsers."""
-    from runtime.chat_local import read_config  # loads torch
+    from runtime.models import read_config  # loads torch
 
     return not split_endpoint(parser) and read_config(parser).is_encoder_decoder
 

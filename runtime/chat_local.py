@@ -1,7 +1,6 @@
 """What the two local back ends share: a model's processor, its prompts, and the trainer's way to weigh choices."""
 
 import functools
-import logging
 import re
 from abc import abstractmethod
 from contextlib import suppress
@@ -14,18 +13,10 @@ from runtime.chat import TOO_LONG, Ask, Backend, ChatSettings, Reply
 from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.families import FAMILIES, Family
-from runtime.models import ModelSpec, Prompt
+from runtime.models import ModelSpec, Prompt, read_config
 from runtime.pictures import load_picture
 
 _KEPT_PICTURES = 32
-
-
-def read_config(name: str) -> Any:
-    logging.getLogger("transformers.configuration_utils").setLevel(logging.ERROR)  # of a pad id that isn't used
-    try:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"{name}: can't load this model; check its name or folder. {error}") from error
 
 
 class LocalBackend(Backend):

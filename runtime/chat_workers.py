@@ -54,7 +54,7 @@ class Workers:
             self._size, self._answer = 1, EndpointBackend(*endpoint, settings).answer
             self._pool = ThreadPoolExecutor(settings.concurrency)
             return
-        from runtime.chat_local import read_config
+        from runtime.models import read_config
 
         # vLLM runs no T5, which the FACTUAL parser is.
         engine = "transformers" if read_config(name).is_encoder_decoder else engine_for(name, settings)

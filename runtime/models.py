@@ -29,14 +29,21 @@ class Prompt:
     chat: bool = True  # if false, the model continues the bare text, with no chat template and no picture
 
 
+def read_config(name: str) -> Any:
+    logging.getLogger("transformers.configuration_utils").setLevel(logging.ERROR)  # of a pad id that isn't used
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name}: can't load this model; check its name or folder. {error}") from error
+
+
 class ModelSpec:
     """Everything about the model `name` (a hub name or a folder) that needs no weights."""
 
     def __init__(self, name: str, max_pixels: int = 1024**2) -> None:
         self.name, self.max_pixels = name, max_pixels
-        logging.getLogger("transformers.configuration_utils").setLevel(logging.ERROR)  # of a pad id that isn't used
+        self.config = read_config(name)
         try:
-            self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self.family = _family(name, self.config)
             self.sees = bool(self.family.vision_modules)
             loader = transformers.AutoProcessor if self.sees else transformers.AutoTokenizer

@@ -22,7 +22,7 @@ from judges import Judges, ModelCompletenessJudge, ModelCorrectnessJudge, probe,
 from metrics.report import write_training_report
 from metrics.rollouts import before_and_after, brief, summarise
 from metrics.updates import UpdateLog
-from rewards import Group, Score, group_record, score_groups
+from rewards import Group, Score, group_record, score_groups, shuffled
 from runtime.checkpoints import export_model, load_checkpoint, save_checkpoint
 from runtime.cluster import Cluster
 from runtime.data import Dataset, Example
@@ -85,6 +85,7 @@ class Settings(RunSettings):
     loss_norm: Literal["caption", "token", "constant"] = "caption"  # see `loss_weights`
     divide_by_std: bool = True  # without it, advantages are only centred, as in Dr. GRPO
     importance_cap: float | None = None  # correct for the engine's mismatch, with weights truncated here
+    shuffle_rewards: bool = False  # a control: deal each group's rewards out at random, so that they teach nothing
 
     @property
     def weighs_queries(self) -> bool:
@@ -271,6 +272,7 @@ class Trainer:
         with timed(seconds, "judge"):
             scores, records = self.judge(groups)
         with timed(seconds, "update"):
+            scores = list(map(shuffled, groups, scores)) if s.shuffle_rewards else scores
             rewards = torch.tensor([[score.reward for score in group] for group in scores], dtype=torch.float32)
             advantages = group_advantages(rewards.view(-1, s.group_size), s.divide_by_std)
             diagnostics = update(groups, advantages, self.models, self.optimizer, s)
@@ -365,7 +367,7 @@ def train(s: Settings, judges: Judges | None = None) -> None:
         contents = {"data": dataset.digest, "judge_prompts": prompts}
         run.check(last_step, contents | ({"val_data": held_out.digest} if held_out else {}))
 
-        trainer = Trainer(s, run, dataset.examples, *_load(s, cluster, judges, prompts))
+        trainer = Trainer(s, run, dataset.examples, *load(s, cluster, judges, prompts))
         if judges is None and not run.checkpoint:
             names = s.completeness_judge, s.correctness_judge
             cluster.on_main(lambda: report_probe(probe(trainer.judges, trainer.loader.picture), *names))
@@ -384,7 +386,8 @@ def _judge_models(s: Settings) -> dict[str, str]:
     return {role: name for role, (name, weight) in roles.items() if weight or s.watch_judges}
 
 
-def _load(s: Settings, cluster: Cluster, judges: Judges | None, prompts: dict[str, str]) -> tuple[Models, Judges]:
+def load(s: Settings, cluster: Cluster, judges: Judges | None, prompts: dict[str, str]) -> tuple[Models, Judges]:
+    """The policy, its reference and the engines, with `judges` or else the judge models that `s` names."""
     starts_on_images = s.weighs_queries and s.sampler_start == "image"
     if judges:
         if missing := [role for role in _judge_models(s) if getattr(judges, role) is None]:

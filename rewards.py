@@ -87,6 +87,11 @@ def score_groups(groups: list[Group], judges: Judges, alpha: float, max_sub_capt
     return [[next(scores) for _ in group.captions] for group in groups]
 
 
+def shuffled(group: Group, scores: list[Score]) -> list[Score]:
+    """The group's scores in a random order. Updates keep their size and lose their meaning, which makes a control."""
+    return [scores[i] for i in random_stream(group.seed, "shuffle").permutation(len(scores))]
+
+
 def group_record(group: Group, scores: list[Score]) -> dict[str, Any]:
     """A judged group as plain data: a line of rollouts.jsonl, but for its step."""
     example = group.item.example

@@ -22,12 +22,12 @@ sys.path.insert(0, str(Path(__file__).parent.parent))  # so that it also runs as
 
 import grpo
 from bench.isolation import in_own_process
-from bench.random_models import QWEN3_VL_2B, save_random_model
 from runtime.files import read_lines, write_lines
 from runtime.models import ModelSpec, Prompt
 from runtime.packing import Continuation, next_logits, pack, packed_forward
 from runtime.pictures import Picture
 from runtime.seeds import random_stream
+from studies.random_models import QWEN3_VL_2B, save_random_model
 
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}  # dense bf16
 _GROUP = 5

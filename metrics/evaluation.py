@@ -12,8 +12,8 @@ from typing import Any
 
 from metrics.compare import comparison
 from metrics.items import Item
-from metrics.report import thumbnail, write_evaluation_report
-from metrics.results import Result, shown_images, write_result
+from metrics.report import write_evaluation_report, write_thumbnails
+from metrics.results import Result, write_result
 from metrics.settings import LARGE_JUDGE, ResultSettings, ScoreSettings
 from metrics.tables import table
 from runtime.benchmarks import image_problems, read_benchmarks
@@ -22,7 +22,7 @@ from runtime.chat_endpoint import split_endpoint
 from runtime.chat_models import ChatModels
 from runtime.chat_workers import visible_gpus
 from runtime.errors import UserError
-from runtime.files import replacing, writing
+from runtime.files import writing
 from runtime.references import Reference, list_problems
 
 _OUTPUTS = ("summary.json", "items.jsonl", "report.html", "pictures", "replies.jsonl", ".unpacked")
@@ -69,11 +69,7 @@ class Evaluation:
         result = Result(s.out, self._command, name, judge, data, items, dict(+self.left_out))
         with writing(s.out):
             write_result(result)
-        paths = {(each.dataset, each.name): each.path for each in self.references}
-        for item in shown_images(items, s.report_images):
-            if picture := thumbnail(paths[item.dataset, item.image]):
-                with replacing(result.picture(item)) as scratch:
-                    scratch.write_bytes(picture)
+        write_thumbnails(result, self.references, s.report_images)
         alone = comparison([result])
         write_evaluation_report(s.out, [alone], s.report_images)
         print(f"{table(alone).text()}\nReport: {s.out / 'report.html'}")

@@ -34,7 +34,7 @@ def training_curves(steps: list[dict[str, Any]], validations: list[dict[str, Any
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
     if figure.axes[0].lines:
         figure.axes[0].legend()
-    return _png(figure)
+    return as_png(figure)
 
 
 def trade_offs(comparisons: Sequence[Comparison]) -> bytes | None:
@@ -70,7 +70,7 @@ def trade_offs(comparisons: Sequence[Comparison]) -> bytes | None:
     )
     for text in legend.get_texts():
         text.set_parse_math(False)  # a name may hold $
-    return _png(figure)
+    return as_png(figure)
 
 
 def _point(summary: dict[str, Any], key: str) -> list[float] | None:
@@ -81,7 +81,7 @@ def _point(summary: dict[str, Any], key: str) -> list[float] | None:
     return [100 * (1 - value if key == "chair_i" else value) for value in values]
 
 
-def _png(figure: Figure) -> bytes:
+def as_png(figure: Figure) -> bytes:
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)

@@ -15,11 +15,12 @@ import jinja2
 from metrics.compare import Comparison
 from metrics.items import Item
 from metrics.plots import trade_offs, training_curves
-from metrics.results import shown_images
+from metrics.results import Result, shown_images
 from metrics.tables import table
 from runtime.errors import UserError
-from runtime.files import read_json, read_lines, write_text
+from runtime.files import read_json, read_lines, write_bytes, write_text
 from runtime.images import load_image
+from runtime.references import Reference
 
 _SHOWN_GROUPS = 8
 _SHOWN_SCORES = 3
@@ -113,6 +114,14 @@ def write_page(path: Path, **content: Any) -> None:
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     write_text(path, environment.get_template("report.html").render(mark=mark, **content))
+
+
+def write_thumbnails(result: Result, references: Sequence[Reference], most: int) -> None:
+    """Keep the report's pictures with the result, so that it can be compared without the data."""
+    paths = {(each.dataset, each.name): each.path for each in references}
+    for item in shown_images(result.items, most):
+        if picture := thumbnail(paths[item.dataset, item.image]):
+            write_bytes(result.picture(item), picture)
 
 
 def thumbnail(path: str | Path) -> bytes | None:

@@ -63,6 +63,11 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def write_bytes(path: Path, data: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(data)
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())

@@ -31,6 +31,11 @@ class Query:
     def letters(self) -> list[str]:
         return list(LETTERS[: len(self.options)])
 
+    def as_fields(self) -> dict[str, Any]:
+        """The query as a training file holds it."""
+        options = dict(zip(LETTERS, self.options, strict=False))
+        return {"question": self.question, "options": options, "answer": LETTERS[self.answer]}
+
     def lettered_options(self) -> str:
         """The options as a prompt lists them, one a line."""
         return "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, self.options, strict=False))

@@ -18,7 +18,7 @@ import pytest
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """The folder of a tiny random model, for each family."""
-    from bench.random_models import save_random_model
+    from studies.random_models import save_random_model
 
     root = tmp_path_factory.mktemp("models")
     # At the usual 0.02, so small a model barely depends on its input, and a wrong mask or position would pass.

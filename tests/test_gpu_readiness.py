@@ -10,10 +10,10 @@ from pytest import approx
 
 import grpo
 import runtime.node
-from bench.random_models import QWEN3_VL_2B
 from runtime.errors import UserError
 from runtime.memory import GIB, plan_memory
 from runtime.models import ModelSpec
+from studies.random_models import QWEN3_VL_2B
 from tests.helpers import finish, start
 
 QWEN2_5_VL_3B = {

@@ -1,5 +1,6 @@
 """Randomly initialised models of each supported family, with a byte-level tokenizer, made without a download."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +58,19 @@ QWEN3_VL_2B: dict[str, Any] = {
 
 
 def save_random_model(
-    folder: Path, family: str, seed: int = 0, dtype: torch.dtype = torch.float32, **sizes: dict[str, Any]
+    folder: Path,
+    family: str,
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
+    words: Sequence[str] = (),
+    **sizes: dict[str, Any],
 ) -> str:
-    """Write a model of `family` (qwen3_vl, qwen2_5_vl, idefics3 or llama). `text` and `vision` replace tiny sizes."""
-    tokenizer = _tokenizer(
-        {"idefics3": _SMOL, "llama": []}.get(family, _QWEN), sizes.get("text", {}).get("vocab_size", 0)
-    )
+    """Write a model of `family` (qwen3_vl, qwen2_5_vl, idefics3 or llama). `text` and `vision` replace tiny sizes.
+
+    Each of `words` is a single token, with or without a space before it.
+    """
+    special = {"idefics3": _SMOL, "llama": []}.get(family, _QWEN)
+    tokenizer = _tokenizer(special, words, sizes.get("text", {}).get("vocab_size", 0))
     text = _TINY_TEXT | {"vocab_size": len(tokenizer), "bos_token_id": None, "pad_token_id": None}
     text |= {"eos_token_id": tokenizer.eos_token_id} | sizes.get("text", {})
     if family == "llama":
@@ -81,11 +89,12 @@ def save_random_model(
     return str(folder)
 
 
-def _tokenizer(special: list[str], size: int) -> Any:
+def _tokenizer(special: list[str], words: Sequence[str], size: int) -> Any:
     """Made-up words fill the vocabulary to `size`, so that whatever the model samples has a text."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    alphabet += sorted({space + word for word in words for space in ("", "Ġ")} - set(alphabet))
     alphabet += [f"Ġw{i}" for i in range(size - len(alphabet) - len(_CHAT + special))]
-    backend = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    backend = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, [], ignore_merges=True))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(_CHAT + special)

@@ -1,0 +1,1 @@
+"""Experiments that run the product on data where the truth is known."""

@@ -1,0 +1,152 @@
+"""The paper's reward ablation (Table 5), in a drawn world where the truth is exact and the judges are rules.
+
+Each seed has its own supervised start and training scenes. Each arm is one call of `grpo.train`, and is scored on
+scenes that nothing was trained on. docs/results.md gives the outcome.
+"""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import tyro
+
+import grpo
+from judges import Judges
+from rewards import score_groups
+from runtime.cluster import Cluster
+from runtime.data import load_dataset
+from runtime.errors import UserError, user_errors
+from runtime.files import read_json, read_lines, write_text
+from runtime.loader import Loader
+from runtime.sentences import split_sentences
+from studies import world
+from studies.ablation_report import START, UNIFORM, write_report
+from studies.captioning import sample_groups
+from studies.rule_judges import RULE_JUDGES
+from studies.start import supervised_start
+
+STUDY_FORMAT = 1
+ARMS: dict[str, dict[str, Any]] = {
+    "completeness only": {"alpha": 1.0},
+    "correctness only": {"alpha": 0.0},
+    "full": {"alpha": 0.05},
+    "full" + UNIFORM: {"alpha": 0.05, "dynamic_sampling": False},
+    "alpha 0.5": {"alpha": 0.5},
+    "alpha 0.5" + UNIFORM: {"alpha": 0.5, "dynamic_sampling": False},
+    "alpha 0.95": {"alpha": 0.95},
+}
+_TRAINING = grpo.Settings(
+    engine="transformers",
+    precision="fp32",
+    freeze_vision=True,
+    max_pixels=world.SIZE**2,
+    max_new_tokens=64,  # enough for a sentence on each of the nine cells
+    # The paper's start, with a judge that never errs on the image, puts every contribution at the floor of 0.1.
+    # Starting at 1 with ten times the λ draws the same queries.
+    sampler_start="uniform",
+    variance_weight=10,
+    images_per_step=16,
+    images_per_update=16,
+    lr=3e-4,
+    val_every=10,
+    save_every=50,
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    seeds: int = 3
+    start_steps: int = 700
+    steps: int = 100
+    training_scenes: int = 160
+    validation_scenes: int = 48  # for the curves
+    test_scenes: int = 300  # for the table, with two captions each
+
+
+QUICK = Plan(seeds=1, start_steps=4, steps=1, training_scenes=4, validation_scenes=2, test_scenes=4)
+
+
+@dataclass(frozen=True)
+class Study:
+    """Run the paper's reward ablation on drawn scenes."""
+
+    out: Path = Path("runs/ablation")  # the same command resumes in it
+    quick: bool = False  # a few steps of each arm, to try the pipeline; the figures mean nothing
+
+
+def run(out: Path, plan: Plan) -> None:
+    _claim(out, plan)
+    scenes = out / "scenes"
+    test = world.write_scenes(scenes, "test", plan.test_scenes)
+    results: dict[str, list[dict[str, Any]]] = {name: [] for name in (START, *ARMS)}
+    for seed in range(plan.seeds):
+        folder = out / f"seed-{seed}"
+        s = dataclasses.replace(
+            _TRAINING,
+            seed=seed,
+            steps=plan.steps,
+            policy=supervised_start(folder / "no-rl", seed, plan.start_steps, world.flawed_caption),
+            data=world.write_scenes(scenes, f"train-{seed}", plan.training_scenes),
+            val_data=world.write_scenes(scenes, "validation", plan.validation_scenes),
+        )
+        for name in results:
+            arm = folder / name.lower().replace(",", "").replace(" ", "-")
+            if not (arm / "scores.json").exists():
+                print(f"Seed {seed}: {name}", flush=True)
+                if name != START:
+                    grpo.train(dataclasses.replace(s, out=arm, **ARMS[name]), RULE_JUDGES)
+                write_text(arm / "scores.json", json.dumps(score(str(arm / "final"), test)))
+            results[name].append(read_json(arm / "scores.json") | {"curve": _curve(arm)})
+    write_text(out / "summary.json", json.dumps({"format": STUDY_FORMAT, "arms": results}, indent=2) + "\n")
+    print(write_report(out, results, {name: arm["alpha"] for name, arm in ARMS.items()}))
+
+
+def score(model: str, data: Path) -> dict[str, Any]:
+    """Every query and every sentence against the truth, and each sentence against another scene too."""
+    s, cluster = dataclasses.replace(_TRAINING, group_size=2), Cluster()
+    groups = list(sample_groups(s, model, load_dataset(data).examples, cluster, Loader(cluster, s.max_pixels)))
+    scenes = [world.scene(group.item.example.image.stem) for group in groups]
+    captions = [caption for group in groups for caption in group.captions]
+    claims = [(i, text) for i, group in enumerate(groups) for c in group.captions for text in split_sentences(c.text)]
+    scores = score_groups(groups, Judges(RULE_JUDGES.completeness), alpha=1, max_sub_captions=0)
+
+    def false_share(shift: int) -> float:
+        return sum(not scenes[i - shift].supports(text) for i, text in claims) / max(1, len(claims))
+
+    return {
+        "completeness": fmean(each.reward for group in scores for each in group),
+        "hallucination": false_share(0),
+        "hallucination_on_other_scene": false_share(1),
+        "sentences": len(claims) / len(captions),
+        "tokens": fmean(len(caption.tokens) for caption in captions),
+        "example": captions[0].text,
+    }
+
+
+def _curve(arm: Path) -> list[dict[str, float]]:
+    """Each validation, with the queries that training had put to the judge by then."""
+    steps = read_lines(arm / "metrics.jsonl")
+    return [
+        {key: line[key] for key in ("step", "completeness", "correctness", "length")}
+        | {"queries_asked": sum(step["queries_asked"] for step in steps[: line["step"]])}
+        for line in read_lines(arm / "validation.jsonl")
+    ]
+
+
+def _claim(out: Path, plan: Plan) -> None:
+    path, record = out / "study.json", {"format": STUDY_FORMAT, "study": "ablation", **vars(plan)}
+    if not path.exists():
+        if out.is_dir() and any(not each.name.startswith(".") for each in out.iterdir()):
+            raise UserError(f"{out} holds other files; give --out a folder of its own")
+        write_text(path, json.dumps(record) + "\n")
+    elif read_json(path) != record:
+        raise UserError(f"{path} is of another study, or one of another size (--quick); use another --out")
+
+
+if __name__ == "__main__":
+    with user_errors():
+        study = tyro.cli(Study)
+        run(study.out, QUICK if study.quick else Plan())

@@ -1,0 +1,100 @@
+"""The ablation's tables and plot, from each arm's results for each seed."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+
+from metrics.plots import as_png
+from metrics.tables import Table
+from runtime.extras import import_extra
+from runtime.files import write_bytes, write_text
+
+START = "no RL"
+UNIFORM = ", no dynamic sampling"  # ends the name of an arm's twin
+
+Results = dict[str, list[dict[str, Any]]]
+Curve = list[dict[str, float]]
+
+
+def write_report(out: Path, results: Results, alphas: dict[str, float]) -> str:
+    """Write results.md and ablation.png, and return the tables as text."""
+    tables = [_sight(results[START]), _arms(results, alphas), _sampling(results)]
+    write_text(out / "results.md", "\n".join(table.markdown() for table in tables))
+    write_bytes(out / "ablation.png", _plot(results, alphas))
+    return "\n\n".join([*(table.text() for table in tables), f"Plot: {out / 'ablation.png'}"])
+
+
+def calls_to_reach(curve: Curve, completeness: float) -> float:
+    """The queries asked when the curve first got there, on a straight line between validations."""
+    first = next(i for i, point in enumerate(curve) if point["completeness"] >= completeness)
+    ends = curve[max(0, first - 1) : first + 1]
+    return float(
+        np.interp(completeness, *([point[key] for point in ends] for key in ("completeness", "queries_asked")))
+    )
+
+
+def with_interval(differences: ArrayLike) -> str:
+    """The mean over seeds and Student's 95% interval, which needs two of them."""
+    values = np.asarray(differences)
+    if len(values) < 2:
+        return f"{values.mean():+.1f}"
+    half = import_extra("scipy.stats").t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / len(values) ** 0.5
+    return f"{values.mean():+.1f} [{values.mean() - half:+.1f}, {values.mean() + half:+.1f}]"
+
+
+def _values(seeds: list[dict[str, Any]], key: str) -> np.ndarray:
+    return np.array([seed[key] for seed in seeds])
+
+
+def _sight(start: list[dict[str, Any]]) -> Table:
+    keys = ("hallucination", "hallucination_on_other_scene")
+    rows = [[str(i), *(f"{100 * (1 - seed[key]):.1f}" for key in keys)] for i, seed in enumerate(start)]
+    return Table("True sentences of the start, in %", [["seed", "its own scene", "another scene"], *rows], [])
+
+
+def _arms(results: Results, alphas: dict[str, float]) -> Table:
+    rows = [["arm", "α", "completeness", "change", "hallucination", "change", "sentences", "tokens"]]
+    for name, seeds in results.items():
+        row = [name, f"{alphas[name]:g}" if name in alphas else ""]
+        for key in ("completeness", "hallucination"):
+            ours, start = 100 * _values(seeds, key), 100 * _values(results[START], key)
+            row += [f"{ours.mean():.1f}", "" if name == START else with_interval(ours - start)]
+        rows.append(row + [f"{_values(seeds, key).mean():.1f}" for key in ("sentences", "tokens")])
+    note = "Means over seeds, in %. A change is from the seed's own start, with a 95% interval over seeds."
+    return Table("Unseen scenes", rows, [note])
+
+
+def _sampling(results: Results) -> Table:
+    rows = [["arm", "completeness, dynamic − uniform", "calls, dynamic", "calls, uniform"]]
+    for name in (name for name in results if name + UNIFORM in results):
+        pairs = list(zip(results[name], results[name + UNIFORM], strict=True))
+        calls = [
+            [calls_to_reach(run["curve"], min(each["curve"][-1]["completeness"] for each in pair)) for run in pair]
+            for pair in pairs
+        ]
+        gain = with_interval([100 * (dynamic["completeness"] - uniform["completeness"]) for dynamic, uniform in pairs])
+        rows.append([name, gain, *("; ".join(f"{each:,.0f}" for each in side) for side in zip(*calls, strict=True))])
+    note = "Calls, for each seed: queries asked until validation reached the lower of the pair's final completeness."
+    return Table("Dynamic sampling", rows, [note])
+
+
+def _plot(results: Results, alphas: dict[str, float]) -> bytes:
+    figure = Figure(figsize=(11, 3.9), layout="constrained")
+    final, *curves = figure.subplots(1, 3)
+    shown = [START, *sorted((name for name in alphas if not name.endswith(UNIFORM)), key=alphas.__getitem__)]
+    for index, name in enumerate(shown):
+        seeds, colour = results[name], "black" if name == START else f"C{index - 1}"
+        label = name if name == START else f"α = {alphas[name]:g}" + f" ({name})" * (not name.startswith("alpha"))
+        points = (100 * _values(seeds, key) for key in ("completeness", "hallucination"))
+        final.plot(*points, "o", color=colour, label=label)
+        for axes, key in zip(curves if name != START else [], ("completeness", "correctness"), strict=False):
+            steps, values = _values(seeds[0]["curve"], "step"), [100 * _values(each["curve"], key) for each in seeds]
+            axes.plot(steps, np.mean(values, axis=0), color=colour)
+            axes.fill_between(steps, np.min(values, axis=0), np.max(values, axis=0), color=colour, alpha=0.15, lw=0)
+            axes.set(xlabel="step", ylabel=f"{key}, %", title=f"Held-out {key}")
+    final.set(xlabel="completeness, %", ylabel="false sentences, %", title="Unseen scenes, a dot for each seed")
+    figure.legend(loc="outside upper center", ncols=len(shown), frameon=False, columnspacing=1, handletextpad=0)
+    return as_png(figure)

@@ -1,0 +1,31 @@
+"""Sample a model's captions of held-out images, with the same seeds for every model."""
+
+from collections.abc import Iterator
+
+import torch
+
+from grpo import Settings
+from rewards import Group
+from runtime.cluster import Cluster
+from runtime.data import Example
+from runtime.loader import Loader, in_batches
+from runtime.models import ModelSpec, Prompt
+from runtime.seeds import derive_seed
+from runtime.transformers_engine import TransformersEngine
+
+_IMAGES_AT_ONCE = 10
+
+
+def sample_groups(
+    s: Settings, model: str, examples: list[Example], cluster: Cluster, loader: Loader
+) -> Iterator[Group]:
+    """`s.group_size` captions of each image, sampled as in training, to face all of its queries."""
+    spec = ModelSpec(model, s.max_pixels)
+    engine = TransformersEngine(spec, s.judge_context, spec.load(torch.float32).to(cluster.device))
+    batches = cluster.progress(in_batches(0, len(examples), _IMAGES_AT_ONCE), "Captioning")
+    for items in loader.stream(examples, batches, [engine]):
+        seeds = [derive_seed("test", item.index) for item in items]
+        prompts = [Prompt(s.prompt, item.picture) for item in items]
+        captions = engine.generate(prompts, seeds, s.group_size, s.max_new_tokens, s.temperature)
+        for item, group, seed in zip(items, captions, seeds, strict=True):
+            yield Group(item, group, list(range(len(item.example.queries))), seed)

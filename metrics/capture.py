@@ -12,7 +12,7 @@ from metrics.scene_graphs import normalise, parse_texts
 from metrics.wordnet import WordNet
 from runtime.captions import Case
 from runtime.chat_models import ChatModels
-from runtime.errors import UserError
+from runtime.embeddings import Embed, load_embedder
 from runtime.extras import import_extra
 from runtime.references import SceneGraph
 
@@ -20,7 +20,6 @@ WEIGHTS = {"objects": 5, "attributes": 5, "relations": 2}
 
 Concept = tuple[str, ...]  # one slot, or a relation's three
 Synonyms = Callable[[str], frozenset[str]]
-Embed = Callable[[list[str]], np.ndarray]  # to rows of unit length
 
 _MEASURES = ("precision", "recall", "f1")
 _SCORES = ("capture", "coverage", *(f"{kind}_{name}" for kind in WEIGHTS for name in _MEASURES))
@@ -127,22 +126,6 @@ def capture(
         details = {kind: sorted(getattr(graphs[0], kind)) for kind in WEIGHTS}
         items.append(scored(case, ratios, replies, doubted=sorted(doubted), missed=sorted(missed), details=details))
     return items
-
-
-def load_embedder(name: str) -> Embed:
-    """A sentence-transformers model that embeds each phrase once."""
-    try:
-        model = import_extra("sentence_transformers").SentenceTransformer(name, model_kwargs={"use_safetensors": True})
-    except (OSError, ValueError) as error:
-        raise UserError(f"{name}: can't load this embedder; check its name or folder. {error}") from error
-    known: dict[str, np.ndarray] = {}
-
-    def embed(phrases: list[str]) -> np.ndarray:
-        if new := sorted(set(phrases) - known.keys()):
-            known.update(zip(new, model.encode(new, normalize_embeddings=True, show_progress_bar=False), strict=True))
-        return np.array([known[phrase] for phrase in phrases])
-
-    return embed
 
 
 def _concepts(graph: SceneGraph) -> dict[str, Sequence[Concept]]:

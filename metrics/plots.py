@@ -73,6 +73,17 @@ def trade_offs(comparisons: Sequence[Comparison]) -> bytes | None:
     return as_png(figure)
 
 
+def diversity_spread(values: Sequence[float], threshold: float) -> bytes:
+    figure = Figure(figsize=(5, 3.2), layout="constrained")
+    axes = figure.subplots()
+    axes.hist(values, bins=20, range=(0, max(*values, threshold, 0.01) * 1.05))
+    axes.axvline(threshold, color="black", linestyle="--", label="τ")
+    axes.set(xlabel="diversity V", ylabel="images")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend()
+    return as_png(figure)
+
+
 def _point(summary: dict[str, Any], key: str) -> list[float] | None:
     """The value and the ends of its interval."""
     if summary.get(key) is None:

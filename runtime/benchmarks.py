@@ -14,12 +14,10 @@ from typing import Any
 from runtime.documents import first_character, read_document, read_rows, read_tsv
 from runtime.errors import UserError
 from runtime.files import writing
-from runtime.images import load_image
+from runtime.images import find_images, load_image
 from runtime.queries import LETTERS, Query, parse_text, pick_field
 from runtime.records import Record
 from runtime.references import Reference, SceneGraph, at, parse_list, parse_question
-
-IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 
 _ROTATION = 1_000_000  # MMBench adds multiples of this to the index of a question whose options it has rotated
 _POINTER_CHARACTERS = 64  # an image cell no longer than this holds another row's index
@@ -119,11 +117,9 @@ class _Reader:
         return reference
 
     def _folder(self, folder: Path) -> None:
-        for path in sorted(folder.rglob("*")):
-            name = path.relative_to(folder)
-            if path.suffix.lower() in IMAGE_SUFFIXES and not any(part.startswith(".") for part in name.parts):
-                with at(str(folder)):
-                    self._reference(parse_text(name.as_posix(), f"the name {name.as_posix()!r}"), str(folder), path)
+        for name in find_images(folder):
+            with at(str(folder)):
+                self._reference(parse_text(name, f"the name {name!r}"), str(folder), folder / name)
 
     def _table(self, path: Path) -> None:
         images: dict[str, Reference | str | _Unusable] = {}  # by index; a string is another row's index

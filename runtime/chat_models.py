@@ -60,7 +60,7 @@ class ChatModels:
         self._lock.release()
 
     def ask(self, model: str, asks: list[Ask], label: str = "Asking") -> list[Reply]:
-        """A reply to each ask. Keep asks about one image together, so that it is read once."""
+        """A reply to each ask. Keep asks about one image together, so that it is read once. No label, no bar."""
         setup: list[Any] = [model_identity(model), engine_for(model, self._settings)]
         setup += [self._settings.max_pixels, self._settings.context, self._settings.constrain]
         keys = [self._key(setup, ask) for ask in asks]
@@ -85,7 +85,7 @@ class ChatModels:
             self._workers = Workers(model, self._settings)
         keys, unsaved = list(pending), dict[str, Reply]()
         interval = 0.1 if sys.stderr.isatty() else 60
-        with tqdm(desc=label, total=done + len(keys), initial=done, mininterval=interval) as bar:
+        with tqdm(desc=label, total=done + len(keys), initial=done, mininterval=interval, disable=not label) as bar:
             for batch in self._workers.run(list(pending.values())):
                 final = {keys[i]: reply for i, reply in batch if reply.final}
                 append_lines(self._journal, [_line(key, reply) for key, reply in final.items()])

@@ -1,4 +1,4 @@
-"""Import a package that only evaluation needs."""
+"""Import a package that training doesn't need."""
 
 import importlib
 from typing import Any
@@ -10,4 +10,4 @@ def import_extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UserError(f"This needs the package {error.name}: pip install '.[eval]'") from None
+        raise UserError(f"This needs the package {error.name}: pip install '.[eval,queries]'") from None

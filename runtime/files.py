@@ -83,7 +83,11 @@ def append_lines(path: Path, records: list[dict[str, Any]]) -> None:
 
 
 def write_lines(path: Path, records: list[dict[str, Any]]) -> None:
-    write_text(path, "".join(map(_line, records)))
+    write_text(path, as_lines(records))
+
+
+def as_lines(records: list[dict[str, Any]]) -> str:
+    return "".join(map(_line, records))
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

@@ -15,10 +15,19 @@ from runtime.errors import UserError
 MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 256 * 2**20
 
+# Pillow can't read a phone's HEIC, which is here so that it is reported and not passed over.
+_SUFFIXES = {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 _MIN_SIDE = 32
 _MAX_ASPECT = 20
 _TOO_MANY_PIXELS = f"has over {MAX_IMAGE_PIXELS:,} pixels; shrink it"
 _TOO_MANY_BYTES = f"is over {MAX_IMAGE_BYTES // 2**20} MiB; shrink it"
+
+
+def find_images(folder: Path) -> list[str]:
+    """The paths, from `folder`, of the files under it that are named like images and aren't hidden."""
+    names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if not path.is_dir())
+    visible = (name for name in names if not any(part.startswith(".") for part in name.parts))
+    return [name.as_posix() for name in visible if name.suffix.lower() in _SUFFIXES]
 
 
 def load_image(path: str | Path) -> Image.Image:

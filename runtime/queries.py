@@ -148,7 +148,7 @@ def _parse_answer(value: object, options: list[str], has_letters: bool) -> int:
 
     shown = f"the answer {reprlib.repr(value)}"
     readings = {index for index, option in enumerate(options) if option == answer}
-    readings = readings or {index for index, option in enumerate(options) if _fold(option) == _fold(answer)}
+    readings = readings or {index for index, option in enumerate(options) if fold(option) == fold(answer)}
     is_quoted_option = isinstance(value, str) and readings
     if _NUMBER.fullmatch(answer) and 0 <= float(answer) <= len(options) and not is_quoted_option:
         raise UserError(
@@ -159,7 +159,7 @@ def _parse_answer(value: object, options: list[str], has_letters: bool) -> int:
         readings.add(letters.index(letter))
     elif (labelled := _LABELLED_TEXT.fullmatch(answer)) and labelled[1].upper() in letters:
         index = letters.index(labelled[1].upper())
-        if _fold(labelled[2]) == _fold(options[index]):
+        if fold(labelled[2]) == fold(options[index]):
             readings.add(index)
 
     if not readings:
@@ -180,5 +180,6 @@ def _is_alphabet(letters: str) -> bool:
     return all(ord(letter) == code for code, letter in enumerate(letters, ord("A")))
 
 
-def _fold(text: str) -> str:
+def fold(text: str) -> str:
+    """The text without the differences of case, spacing and full stop that don't make it another."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".。")

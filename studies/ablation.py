@@ -69,14 +69,6 @@ class Plan:
 QUICK = Plan(seeds=1, start_steps=4, steps=1, training_scenes=4, validation_scenes=2, test_scenes=4)
 
 
-@dataclass(frozen=True)
-class Study:
-    """Run the paper's reward ablation on drawn scenes."""
-
-    out: Path = Path("runs/ablation")  # the same command resumes in it
-    quick: bool = False  # a few steps of each arm, to try the pipeline; the figures mean nothing
-
-
 def run(out: Path, plan: Plan) -> None:
     _claim(out, plan)
     scenes = out / "scenes"
@@ -146,7 +138,16 @@ def _claim(out: Path, plan: Plan) -> None:
         raise UserError(f"{path} is of another study, or one of another size (--quick); use another --out")
 
 
-if __name__ == "__main__":
+def main(out: Path = Path("runs/ablation"), quick: bool = False) -> None:
+    """Run the paper's reward ablation on drawn scenes.
+
+    Args:
+        out: the same command resumes in this folder.
+        quick: a few steps of each arm, to try the pipeline. The figures mean nothing.
+    """
     with user_errors():
-        study = tyro.cli(Study)
-        run(study.out, QUICK if study.quick else Plan())
+        run(out, QUICK if quick else Plan())
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

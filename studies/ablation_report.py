@@ -31,9 +31,7 @@ def calls_to_reach(curve: Curve, completeness: float) -> float:
     """The queries asked when the curve first got there, on a straight line between validations."""
     first = next(i for i, point in enumerate(curve) if point["completeness"] >= completeness)
     ends = curve[max(0, first - 1) : first + 1]
-    return float(
-        np.interp(completeness, *([point[key] for point in ends] for key in ("completeness", "queries_asked")))
-    )
+    return float(np.interp(completeness, _values(ends, "completeness"), _values(ends, "queries_asked")))
 
 
 def with_interval(differences: ArrayLike) -> str:

@@ -22,8 +22,9 @@ def sample_groups(
     """`s.group_size` captions of each image, sampled as in training, to face all of its queries."""
     spec = ModelSpec(model, s.max_pixels)
     engine = TransformersEngine(spec, s.judge_context, spec.load(torch.float32).to(cluster.device))
-    batches = cluster.progress(in_batches(0, len(examples), _IMAGES_AT_ONCE), "Captioning")
-    for items in loader.stream(examples, batches, [engine]):
+    batches = in_batches(0, len(examples), _IMAGES_AT_ONCE)
+    stream = loader.stream(examples, batches, [engine])
+    for _, items in zip(cluster.progress(batches, "Captioning"), stream, strict=True):
         seeds = [derive_seed("test", item.index) for item in items]
         prompts = [Prompt(s.prompt, item.picture) for item in items]
         captions = engine.generate(prompts, seeds, s.group_size, s.max_new_tokens, s.temperature)

@@ -16,13 +16,14 @@ from runtime.files import write_lines
 from runtime.references import Reference
 from runtime.seeds import random_stream
 
-_QUERIES = 10
+_QUERIES, _WRONG_OPTIONS = 10, 9
 
 
 def label_examples(references: Sequence[Reference]) -> list[Example]:
-    """Each query offers one class that the photo is labelled with and three that it isn't.
+    """Each query offers one class that the photo is labelled with and up to nine that it isn't.
 
-    Wrong options are drawn by their frequency. Uniform ones are mostly rare, and a judge rules them out unread.
+    Wrong options are drawn by their frequency, so they are the classes that a captioner tends to invent. Uniform ones
+    are mostly rare, and a judge rules them out unread.
     """
     frequency = Counter(name for each in references for name in each.objects or ())
     examples = []
@@ -30,13 +31,13 @@ def label_examples(references: Sequence[Reference]) -> list[Example]:
         random = random_stream("queries", each.path.name)
         present = random.permutation(sorted(each.objects or ())).tolist()
         absent = sorted(frequency.keys() - set(present))
-        if len(absent) < 3:
-            raise UserError(f"{each.place}: the other photos have under three classes that {each.name} lacks; add more")
+        if not absent:
+            raise UserError(f"{each.place}: {each.name} has every class of the file, so no option is wrong; add photos")
         weights = np.array([frequency[name] for name in absent])
         queries = []
         for name in (present * _QUERIES)[:_QUERIES]:
-            options = random.choice(absent, 3, replace=False, p=weights / weights.sum()).tolist()
-            options.insert(answer := int(random.integers(4)), name)
+            options = random.choice(absent, min(_WRONG_OPTIONS, len(absent)), False, weights / weights.sum()).tolist()
+            options.insert(answer := int(random.integers(len(options) + 1)), name)
             queries.append(Query("What is in the picture?", tuple(options), answer))
         examples.append(Example(each.name, each.path, tuple(queries)))
     return examples

@@ -45,7 +45,7 @@ class Study:
 
 
 def run(study: Study, preset: grpo.Settings) -> None:
-    references = _read(study.coco, "train2017")
+    references = [each for each in _read(study.coco, "train2017") if each.objects]
     training = label_examples(references)
     if study.dev:
         references, held_out = references[3::4], training[3::4]
@@ -57,7 +57,7 @@ def run(study: Study, preset: grpo.Settings) -> None:
 
     s = dataclasses.replace(preset, data=study.out / "train.jsonl", epochs=study.epochs)
     models = {"base": s.policy}
-    for name in ["rewarded"] if study.dev else ["shuffled", "rewarded"]:
+    for name in ["rewarded"] if study.dev else ["rewarded", "shuffled"]:
         grpo.train(dataclasses.replace(s, out=study.out / name, shuffle_rewards=name == "shuffled"))
         models[name] = str(study.out / name / "final")
     score(s, models, held_out, references, study.out / f"scores-{study.epochs}-epochs")
@@ -118,8 +118,8 @@ def _judged(group: Group, reference: Reference, judges: Judges, s: grpo.Settings
     """The same, with both rewards. A photo with no label has no completeness."""
     items = _counted(group, reference)
     for item, each in zip(items, score_groups([group], judges, s.alpha, s.max_sub_captions)[0], strict=True):
-        item.ratios["completeness"] = (each.completeness or 0, int(bool(group.query_ids)))
-        item.ratios["correctness"] = (each.correctness or 0, 1)
+        item.ratios["completeness_reward"] = (each.completeness or 0, int(bool(group.query_ids)))
+        item.ratios["correctness_reward"] = (each.correctness or 0, 1)
     return items
 
 

@@ -77,7 +77,7 @@ def _teach_vision(policy: Policy, examples: Callable[[int], list[tuple[world.Sce
     for step in range(steps):
         scenes, pictures = zip(*examples(step), strict=True)
         cells = [[place, *scene.cells.get(place, {}).values()] for scene in scenes for place in world.PLACES]
-        targets = torch.stack([sum(embeddings[word] for word in words) for words in cells])
+        targets = torch.stack([torch.stack([embeddings[word] for word in words]).sum(0) for words in cells])
         inputs = (torch.cat([spec.image_inputs(each)[key] for each in pictures]) for key in spec.family.pixel_inputs)
         (tower(*(each.to(device) for each in inputs)).pooler_output - targets).square().mean().backward()
         optimizer.param_groups[0]["lr"] = 2e-3 * min((step + 1) / 20, 1 - step / steps)

@@ -1,0 +1,249 @@
+"""Build a training set from a folder of photos, with several generators (CCCaption's Algorithm 1).
+
+In each round, every unfinished image takes a generator at random, which writes new queries. Those that pass the
+filters join the image's set. A full set is finished if it is diverse enough, and otherwise loses its least
+contributing query.
+
+The paper loops over one image at a time. Its generators don't fit on a node together, so here a round covers the whole
+folder, one model at a time. docs/queries.md lists what else we chose.
+"""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import tyro
+
+from judges import PROMPTS, rotate
+from metrics.evaluation import require_gpu
+from metrics.training_set import Labelled, TrainingSetWriter
+from runtime.chat import Ask, ChatSettings
+from runtime.chat_models import ChatModels
+from runtime.embeddings import Embed, load_embedder
+from runtime.errors import UserError, user_errors
+from runtime.interviews import hold_interviews, weighing
+from runtime.photos import select_photos
+from runtime.queries import Query, fold
+from runtime.quizzes import Order, write_quizzes
+from runtime.seeds import derive_seed
+from runtime.settings import parse_flags
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ChatSettings):
+    """The defaults are the `paper` preset."""
+
+    photos: tyro.conf.Positional[Path] = tyro.MISSING  # a folder, read with its subfolders
+    out: Path = tyro.MISSING  # the training file; the same command resumes
+    val_out: Path | None = None  # a validation file, to split off by image
+    val_share: float = 0.1  # of the images, for --val-out
+    preset: Literal["paper", "small"] = "paper"  # the defaults that other flags override
+    seed: int = 0  # of every random draw
+    min_side: int = 64  # a photo with a shorter side, in pixels, is left out
+    keep_similar: bool = False  # keep photos that look alike but aren't copies, such as pages with one layout
+
+    generators: tuple[str, ...] = (
+        "llava-hf/llava-v1.6-34b-hf",
+        "Qwen/Qwen2.5-VL-72B-Instruct",
+        "OpenGVLab/InternVL3_5-38B-HF",
+        "Qwen/Qwen3-VL-32B-Instruct",
+    )  # vision-language models: hub names, folders or NAME@URL
+    tensor_parallel: int = 4  # GPUs that share one copy of a model
+    style: Literal["quiz", "interview"] = "quiz"  # generators write whole questions or, if small, answer ours
+    judge: str = "Qwen/Qwen2.5-VL-3B-Instruct"  # a query is related to its image if this model can answer it
+    judge_style: Literal["letter", "cloze"] = "letter"  # weigh the options' letters or, for a small judge, their words
+    blind_test: bool = False  # also drop queries that the judge answers without the image
+    embedder: str = "sentence-transformers/all-mpnet-base-v2"  # of queries
+    max_similarity: float = 0.9  # a query with a higher cosine to a held one is a near-duplicate
+    queries: int = 10  # n_q, the size of a full set
+    min_diversity: float = 0.02  # τ, which belongs to the embedder
+    attempts: int = 8  # calls for each image, after which its best set is kept
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "queries", "attempts", "min_side")
+        self._at_least(0, "min_diversity", "max_similarity")
+        if not 0 < self.val_share < 1:
+            raise UserError(f"--val-share must be between 0 and 1, not {self.val_share}")
+        if not self.generators:
+            raise UserError("--generators needs at least one model")
+
+
+PRESETS = {
+    "paper": Settings(),
+    "small": Settings(
+        preset="small",
+        engine="transformers",
+        tensor_parallel=1,
+        max_pixels=512**2,
+        generators=("HuggingFaceTB/SmolVLM-500M-Instruct",),
+        style="interview",
+        judge="HuggingFaceTB/SmolVLM-256M-Instruct",
+        judge_style="cloze",
+        attempts=1,  # an interview asks all its questions at once
+    ),
+}
+
+_ORDERS = 4  # rotations of the options, so that a judge's favourite letter is right exactly once
+_MOST_CHARACTERS = 1000  # of a question with its options
+_REFERS_TO_OTHERS = re.compile(r"(?i:\b(all|none|both|neither) of (the above|these))|\b[A-C] and [B-D]\b")
+
+
+def diversity(embeddings: np.ndarray) -> float:
+    """V (Eq. 5): the population variance of the cosines of all pairs. `[n, d]` rows of unit length to a number.
+
+    Duplicates raise it, so they must be removed first: two orthogonal queries, five times each, give 0.247.
+    """
+    if len(embeddings) < 2:
+        return 0.0
+    return float((embeddings @ embeddings.T)[np.triu_indices(len(embeddings), 1)].var())
+
+
+def least_contributing(embeddings: np.ndarray) -> int:
+    """The row whose removal leaves V highest."""
+    return int(np.argmax([diversity(np.delete(embeddings, i, axis=0)) for i in range(len(embeddings))]))
+
+
+def invalid(query: Query) -> str:
+    """Why a query can't be trained on, or nothing if it can."""
+    if len(query.options) != 4 or len(set(map(fold, query.options))) != 4:
+        return "not four distinct options"
+    if any(map(_REFERS_TO_OTHERS.search, query.options)):
+        return "an option refers to the others"
+    return "too long" if len(query.question + "".join(query.options)) > _MOST_CHARACTERS else ""
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    query: Query
+    generator: str
+    embedding: np.ndarray
+
+
+@dataclass(eq=False)
+class QuerySet:
+    """One image's state in Algorithm 1."""
+
+    image: str
+    held: list[Candidate] = field(default_factory=list)
+    best: list[Candidate] = field(default_factory=list)  # the largest set seen, and among those the most diverse
+    finished: bool = False
+
+    def repeats(self, new: Candidate, max_similarity: float) -> bool:
+        """Whether a held query is close to `new`, or asks the same question, even if its answer is another."""
+        return any(
+            fold(old.query.question) == fold(new.query.question) or old.embedding @ new.embedding > max_similarity
+            for old in self.held
+        )
+
+    def settle(self, size: int, threshold: float) -> None:
+        """End an attempt: cut the set to `size`, and finish if V ≥ τ. Otherwise make room for a better query."""
+        while len(self.held) > size:
+            del self.held[least_contributing(_embeddings(self.held))]
+        self.best = max(self.best, self.held.copy(), key=lambda each: (len(each), diversity(_embeddings(each))))
+        if len(self.held) == size:
+            self.finished = diversity(_embeddings(self.held)) >= threshold
+            if not self.finished:
+                del self.held[least_contributing(_embeddings(self.held))]
+
+
+def _embeddings(candidates: list[Candidate]) -> np.ndarray:
+    return np.array([each.embedding for each in candidates])
+
+
+class Builder:
+    """The rounds. `ChatModels` saves every reply, so a second run replays them and goes on where the first stopped."""
+
+    def __init__(self, s: Settings, models: ChatModels, embed: Embed) -> None:
+        self.s, self.models, self.embed = s, models, embed
+        self.outcomes = defaultdict[str, Counter[str]](Counter)  # of each generator's proposals, by stage and reason
+
+    def build(self, images: list[str]) -> list[QuerySet]:
+        s, sets = self.s, [QuerySet(image) for image in images]
+        for attempt in range(s.attempts):
+            if not (unfinished := [each for each in sets if not each.finished]):
+                break
+            print(f"Round {attempt + 1} of at most {s.attempts}: {len(unfinished):,} images", flush=True)
+            new = self._generate(unfinished, attempt)
+            new = self._sift(new, [right < 3 for right in self._times_right(new, True)], "unrelated")
+            if s.blind_test:
+                new = self._sift(new, [right > 1 for right in self._times_right(new, False)], "answered blind")
+            for owner, candidate in new:
+                if owner.repeats(candidate, s.max_similarity):
+                    self.outcomes[candidate.generator]["near-duplicate"] += 1
+                else:
+                    self.outcomes[candidate.generator]["passed"] += 1
+                    owner.held.append(candidate)
+            for each in unfinished:
+                each.settle(s.queries, s.min_diversity)
+        return sets
+
+    def _generate(self, sets: list[QuerySet], attempt: int) -> list[tuple[QuerySet, Candidate]]:
+        """The valid queries of one attempt at each image, with an image's queries side by side."""
+        s, valid = self.s, list[tuple[QuerySet, Query, str]]()
+        seeds = {each: derive_seed(s.seed, each.image, attempt) for each in sets}
+        for index, generator in enumerate(s.generators):
+            mine = [each for each in sets if seeds[each] % len(s.generators) == index]
+            orders = [Order(s.photos / each.image, [old.query for old in each.held], seeds[each]) for each in mine]
+            propose = write_quizzes if s.style == "quiz" else hold_interviews
+            for owner, proposals in zip(mine, propose(self.models, generator, orders), strict=True):
+                for proposal in proposals:
+                    if isinstance(proposal, Query) and not invalid(proposal):
+                        valid.append((owner, proposal, generator))
+                    else:
+                        reason = invalid(proposal) if isinstance(proposal, Query) else proposal
+                        self.outcomes[generator][f"invalid: {reason}"] += 1
+        # With its answer, "What is on the left?" is far enough from "What is on the right?".
+        vectors = self.embed([f"{query.question} {query.options[query.answer]}" for _, query, _ in valid])
+        return [(owner, Candidate(query, by, v)) for (owner, query, by), v in zip(valid, vectors, strict=True)]
+
+    def _times_right(self, new: list[tuple[QuerySet, Candidate]], with_image: bool) -> list[int]:
+        """In how many of the four orders of its options the judge answers each query."""
+        # With `cloze` the judge sees no order, so the four asks are one, and it is put once.
+        turns = range(_ORDERS) if self.s.judge_style == "letter" else [0] * _ORDERS
+        asked = [(owner, rotate(each.query, turn)) for owner, each in new for turn in turns]
+        asks = [self._ask(query, self.s.photos / owner.image if with_image else None) for owner, query in asked]
+        replies = self.models.ask(self.s.judge, asks, "Answering" if with_image else "Answering blind")
+        right = [reply.choice == query.answer for reply, (_, query) in zip(replies, asked, strict=True)]
+        return np.reshape(right, (-1, _ORDERS)).sum(axis=1).tolist()
+
+    def _ask(self, query: Query, image: Path | None) -> Ask:
+        if self.s.judge_style == "cloze":
+            return weighing(query.question, query.continuations(), image)
+        text = PROMPTS["look"].format(question=query.question, options=query.lettered_options())
+        return Ask(text, image, choices=tuple(query.letters()), reply="Option")
+
+    def _sift(
+        self, new: list[tuple[QuerySet, Candidate]], rejected: list[bool], reason: str
+    ) -> list[tuple[QuerySet, Candidate]]:
+        for (_, candidate), is_rejected in zip(new, rejected, strict=True):
+            self.outcomes[candidate.generator][reason] += is_rejected
+        return [each for each, is_rejected in zip(new, rejected, strict=True) if not is_rejected]
+
+
+def build_training_set(s: Settings) -> None:
+    """Write `s.out`, and beside it a folder with the replies, a summary and a report."""
+    for model in (*s.generators, s.judge):
+        require_gpu(s, [*Settings.generators, Settings.judge], model)
+    writer = TrainingSetWriter(s.photos, s.out, s.val_out, s.val_share, s.seed)
+    images, left_out = select_photos(s.photos, s.min_side, s.keep_similar)
+    with ChatModels(s, writer.folder / "replies.jsonl") as models:
+        builder = Builder(s, models, load_embedder(s.embedder, "cpu"))  # the GPUs are the generators'
+        labelled = [
+            Labelled(each.image, [(c.query, c.generator) for c in each.best], diversity(_embeddings(each.best)))
+            for each in builder.build(images)
+        ]
+        writer.write(labelled, left_out, builder.outcomes, s.min_diversity, vars(s))
+
+
+def main() -> None:
+    with user_errors():
+        description = "Build a training set from a folder of photos. The defaults shown follow --preset."
+        build_training_set(parse_flags(lambda preset, _: PRESETS.get(preset or "", PRESETS["paper"]), description))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""The examples of docs/ablations.md, applied as they are printed."""
+
+import re
+import sys
+import types
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from pytest import approx
+
+import grpo
+from judges import Judges
+from runtime.errors import UserError
+from runtime.families import FAMILIES
+from runtime.files import read_lines
+from runtime.models import ModelSpec, Prompt
+from runtime.transformers_engine import TransformersEngine
+from tests.helpers import ROOT, LetterJudge, final_weights, noise, plain_logprobs
+
+PAGE = (ROOT / "docs" / "ablations.md").read_text()
+LETTERS = Judges(LetterJudge())
+
+
+@pytest.fixture
+def settings(settings):
+    return replace(settings, alpha=1, sampler_start="uniform", steps=1, images_per_update=4)
+
+
+@pytest.fixture
+def fork(monkeypatch):
+    def patched(file):
+        source = (ROOT / file).read_text()
+        for hunk in re.search(rf"```diff\n--- {file}\n(.*?)```", PAGE, re.DOTALL)[1].split("@@\n")[1:]:
+            old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] == sign) for sign in "-+")
+            assert source.count(old) == 1
+            source = source.replace(old, new)
+        monkeypatch.setitem(sys.modules, "fork", module := types.ModuleType("fork"))
+        exec(source, vars(module))
+        return module
+
+    return patched
+
+
+def judged(out):
+    return [(group, caption) for group in read_lines(out / "rollouts.jsonl") for caption in group["captions"]]
+
+
+def test_a_judge(settings, tmp_path, monkeypatch):
+    monkeypatch.setitem(grpo.PRESETS, "small", replace(settings, max_new_tokens=60))
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], {})
+    verdicts = {
+        (query["answer"] in caption["text"].lower(), score)
+        for group, caption in judged(tmp_path / "runs" / "word-judge")
+        for query, score in zip(group["queries"], caption["answers"], strict=True)
+    }
+    assert verdicts == {(True, 1), (False, 0)}
+
+
+def test_a_reward(settings, fork, monkeypatch):
+    monkeypatch.setattr(grpo, "score_groups", fork("rewards.py").score_groups)
+    grpo.train(settings, LETTERS)
+    costs = [(each["completeness"] - each["reward"], len(each["text"].split())) for _, each in judged(settings.out)]
+    assert any(words for _, words in costs) and all(cost == approx(0.002 * words) for cost, words in costs)
+
+
+def test_a_loss(settings, fork, tmp_path):
+    forked = replace(settings, out=tmp_path / "forked")
+    grpo.train(settings, LETTERS)
+    fork("grpo.py").train(forked, LETTERS)
+    (ours,), (theirs,) = (read_lines(each.out / "metrics.jsonl") for each in (settings, forked))
+    assert ours["loss"] == approx(0, abs=1e-5) and abs(theirs["loss"]) > 1e-3
+    assert theirs["grad_norm"] == approx(ours["grad_norm"], rel=1e-4)
+
+
+def save_llava(folder, smolvlm):
+    """With the tiny SmolVLM's tokenizer, template and language model."""
+    donor = ModelSpec(smolvlm)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**sizes, image_size=32, patch_size=16)
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=donor.text_config, image_token_index=donor.config.image_token_id
+    )
+    torch.manual_seed(0)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
+        donor.tokenizer,
+        patch_size=16,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=donor.processor.chat_template,
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+def test_a_model_family(settings, models, fork, tmp_path, monkeypatch):
+    llava = save_llava(tmp_path / "llava", models["idefics3"])
+    with pytest.raises(UserError, match="isn't supported"):
+        ModelSpec(llava)
+    monkeypatch.setitem(FAMILIES, "llava", fork("runtime/families.py").FAMILIES["llava"])
+
+    spec, prompts = ModelSpec(llava), [Prompt("Say.", noise(seed)) for seed in (0, 1)]
+    model = spec.load(torch.float32)
+    groups = TransformersEngine(spec, 200, model).generate(prompts, [0, 0], 1, 6)
+    for prompt, (sample,) in zip(prompts, groups, strict=True):
+        plain = plain_logprobs(spec, model, prompt.picture, prompt.text, sample.tokens)
+        assert sample.logprobs == approx(plain.tolist(), abs=1e-4)
+
+    grpo.train(replace(settings, policy=llava), LETTERS)
+    (step,) = read_lines(settings.out / "metrics.jsonl")
+    assert step["logprob_gap"] < 1e-4 < step["grad_norm"] and final_weights(settings.out)

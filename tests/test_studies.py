@@ -1,0 +1,186 @@
+import json
+import shutil
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pytest import approx
+
+import grpo
+from judges import Judges
+from runtime.data import Query, load_dataset
+from runtime.errors import UserError
+from runtime.files import read_lines
+from runtime.models import ModelSpec, Prompt
+from runtime.pictures import Picture
+from runtime.policy import Policy
+from runtime.references import Reference
+from runtime.sentences import split_sentences
+from runtime.transformers_engine import TransformersEngine
+from studies import ablation, photos, supervised, world
+from studies.ablation_report import calls_to_reach, with_interval
+from studies.coco_queries import label_examples
+from studies.rule_judges import RULE_JUDGES
+from tests.evaluation import coco, summary, write
+from tests.helpers import LetterJudge, final_weights, noise, same_weights
+
+SCENES = [world.scene(f"test-{i}") for i in range(200)]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_true"),
+    [
+        ("The north has two red circles.", True),
+        ("The north has some red shapes.", True),
+        ("The north has some shapes.", True),
+        ("The north has three red circles.", False),
+        ("The north has two blue circles.", False),
+        ("The north has some stars.", False),
+        ("The northwest has some shapes.", False),
+        ("The north has two red circles", False),
+        ("The north has two red circles and a dog.", False),
+    ],
+)
+def test_a_sentence_is_true_only_if_all_of_it_is(text, is_true):
+    scene = world.Scene("", {"north": {"count": "two", "colour": "red", "kind": "circle"}})
+    assert scene.supports(text) == is_true
+
+
+def test_the_pixels_show_each_clusters_place_count_colour_and_kind():
+    inks = {"red": (220, 40, 40), "green": (40, 160, 60), "blue": (40, 80, 220), "yellow": (230, 190, 30)}
+    areas = {kind: [] for kind in world.VALUES["kind"]}
+    for scene in SCENES[:40]:
+        cells = np.asarray(world.draw(scene)).reshape(3, 2, 16, 3, 2, 16, 3).transpose(0, 3, 1, 4, 2, 5, 6)
+        for place, patches in zip(world.PLACES, cells.reshape(9, 4, 256, 3), strict=True):
+            inked = {colour: (patches == ink).all(-1).sum(-1) for colour, ink in inks.items()}
+            seen = {colour: np.count_nonzero(each) for colour, each in inked.items() if each.any()}
+            facts = scene.cells.get(place)
+            assert seen == ({facts["colour"]: world.VALUES["count"].index(facts["count"]) + 1} if facts else {})
+            if facts:
+                areas[facts["kind"]].append(inked[facts["colour"]].max())
+    assert sorted(areas, key=lambda kind: np.mean(areas[kind]))[2:] == ["circle", "square"]
+
+
+def test_the_starts_captions_are_well_formed_and_both_omit_and_invent():
+    claims = [(scene, text) for scene in SCENES for text in split_sentences(world.flawed_caption(scene, 0))]
+    assert all(world.parse(text) for _, text in claims)
+    about_clusters = sum(world.parse(text)[0] in scene.cells for scene, text in claims)
+    assert about_clusters / sum(len(scene.cells) for scene in SCENES) == approx(0.65, abs=0.05)
+    assert (len(claims) - about_clusters) / sum(9 - len(scene.cells) for scene in SCENES) == approx(0.08, abs=0.03)
+    assert np.mean([not scene.supports(text) for scene, text in claims]) == approx(0.29, abs=0.05)
+
+
+def test_a_true_full_caption_earns_everything_on_its_own_scene_alone(tmp_path):
+    first, second = load_dataset(world.write_scenes(tmp_path, "some", 2)).examples
+    sentences = [world.sentence(*cell) for cell in world.scene("some-0").cells.items()]
+
+    def earned(example):
+        answers = RULE_JUDGES.completeness.answer([(" ".join(sentences), query) for query in example.queries])
+        ratings = RULE_JUDGES.correctness.rate([(Picture(None, example.image), text) for text in sentences])
+        return [np.mean([verdict.score for verdict in verdicts]) for verdicts in (answers, ratings)]
+
+    assert earned(first) == [1, 1] and max(earned(second)) < 0.5
+    assert len(first.queries) == 3 * len(sentences)
+
+
+@pytest.mark.parametrize(
+    ("caption", "score"),
+    [
+        ("The north has some red shapes.", 1),
+        ("The north has some red shapes. The north has one blue star.", 0.5),
+        ("The north has one star.", 0),
+        ("The northeast has some red shapes.", 0),
+    ],
+)
+def test_the_rule_judge_pays_for_a_stated_answer_and_less_for_a_hedge(caption, score):
+    query = Query(world.QUESTIONS["colour"].format(place="north"), world.VALUES["colour"], 0)
+    assert RULE_JUDGES.completeness.answer([(caption, query)])[0].score == score
+
+
+def test_supervised_training_learns_a_caption_for_each_picture_and_resumes(models, cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(supervised, "_SAVE_EVERY", 30)
+    pairs = [(Prompt("Say.", noise(0)), "ab"), (Prompt("Say.", noise(1)), "cd")]
+
+    def train():
+        policy, steps = Policy(ModelSpec(models["qwen3_vl"], 64**2), cluster), []
+        supervised.finetune(policy, lambda step: steps.append(step) or pairs, 40, 5e-3, tmp_path)
+        return policy, steps, {name: each.clone() for name, each in final_weights(tmp_path).items()}
+
+    policy, _, whole = train()
+    groups = TransformersEngine(policy.spec, 100, policy.model, False).generate([p for p, _ in pairs], [0, 0], 1, 5, 0)
+    assert [group[0].text for group in groups] == ["ab", "cd"]
+    _, steps, resumed = train()
+    assert steps == list(range(31, 41)) and same_weights(whole, resumed)
+
+
+def test_calls_and_intervals_by_hand():
+    curve = [{"completeness": c, "queries_asked": n} for c, n in ((0.4, 0), (0.6, 100), (0.5, 200), (0.7, 300))]
+    assert [calls_to_reach(curve, target) for target in (0.3, 0.55, 0.65)] == approx([0, 75, 275])
+    assert with_interval([1, 2, 3]) == "+2.0 [-0.5, +4.5]"  # 4.303 / √3 = 2.48
+
+
+def test_the_quick_ablation_runs_every_arm_and_resumes(tmp_path, monkeypatch):
+    trained, train = [], grpo.train
+    monkeypatch.setattr(grpo, "train", lambda s, judges: trained.append(s) or train(s, judges))
+    ablation.main(tmp_path, quick=True)
+    first = summary(tmp_path)
+    assert list(first["arms"]) == ["no RL", *ablation.ARMS]
+    assert {(s.alpha, s.dynamic_sampling) for s in trained} >= {(0, True), (1, True), (0.05, False), (0.95, True)}
+    assert [point["step"] for point in first["arms"]["full"][0]["curve"]] == [0, 1]
+    assert first["arms"]["full"][0]["curve"][1]["queries_asked"] > 0
+    assert "correctness only" in (tmp_path / "results.md").read_text() and (tmp_path / "ablation.png").exists()
+
+    trained.clear()
+    shutil.rmtree(tmp_path / "seed-0" / "full")
+    ablation.main(tmp_path, quick=True)
+    assert [s.out.name for s in trained] == ["full"] and summary(tmp_path) == first
+    with pytest.raises(UserError, match="another size"):
+        ablation.run(tmp_path, ablation.Plan())
+
+
+def test_shuffled_rewards_are_the_groups_own_in_another_order(settings, monkeypatch):
+    used, advantages = [], grpo.group_advantages
+    monkeypatch.setattr(grpo, "group_advantages", lambda rewards, *_: used.append(rewards) or advantages(rewards))
+    changes = {"alpha": 1, "sampler_start": "uniform", "steps": 1, "group_size": 6, "max_new_tokens": 20}
+    grpo.train(replace(settings, shuffle_rewards=True, **changes), Judges(LetterJudge()))
+    earned = [[each["reward"] for each in group["captions"]] for group in read_lines(settings.out / "rollouts.jsonl")]
+    assert np.sort(used[0].numpy()) == approx(np.sort(earned))
+    assert np.mean(~np.isclose(used[0], earned)) > 0.4
+
+
+def test_label_queries_offer_one_labelled_class_and_favour_frequent_wrong_ones():
+    labels = [{"cat"}, set(), *({"person", f"rare {i}"} for i in range(40))]
+    examples = label_examples([Reference("", f"{i}", Path(f"{i}"), "", objects=own) for i, own in enumerate(labels)])
+    for example, own in zip(examples, labels, strict=True):
+        assert len(example.queries) == (10 if own else 0)
+        assert all([each for each in q.options if each in own] == [q.options[q.answer]] for q in example.queries)
+    offered = Counter(option for query in examples[0].queries for option in query.options)
+    assert offered["person"] >= 9 and np.mean([offered[f"rare {i}"] for i in range(40)]) < 3
+
+
+def test_the_photo_study_scores_three_models_on_unseen_photos_at_two_limits(settings, tmp_path):
+    for split, classes in (("train2017", [["dog"], ["cat"]]), ("val2017", [["dog"], ["bus"], []])):
+        labels = {f"{split}-{i}.png": own for i, own in enumerate(classes)}
+        write(tmp_path / "annotations" / f"instances_{split}.json", coco(labels))
+        write(tmp_path / "annotations" / f"captions_{split}.json", coco(dict.fromkeys(labels, ("A car.",)), True))
+        (tmp_path / split).mkdir()
+        for i, name in enumerate(labels):
+            noise(i).image.save(tmp_path / split / name)
+    out = tmp_path / "study"
+    photos.run(
+        photos.Study(tmp_path, out, epochs=1), replace(settings, steps=None, sampler_start="uniform", group_size=5)
+    )
+
+    assert not same_weights(final_weights(out / "rewarded"), final_weights(out / "shuffled"))
+    assert "val2017" not in (out / "train.jsonl").read_text()
+    short, long = (out / "scores-1-epochs" / f"{limit}-tokens" for limit in (8, 24))
+    compared = json.loads((short / "compare.json").read_text())["chair"]
+    assert compared["names"] == ["base", "rewarded", "shuffled"]
+    counts = compared["summaries"][0]["counts"]
+    assert (counts["correctness_reward"], counts["completeness_reward"], counts["recall"]) == (12, 8, 20)
+    pairs = zip(*(read_lines(folder / "base" / "items.jsonl") for folder in (short, long)), strict=True)
+    lengths = [(len(cut["caption"]), len(whole["caption"]), cut["truncated"]) for cut, whole in pairs]
+    assert all(cut <= 8 and (cut == whole or truncated) for cut, whole, truncated in lengths)
+    assert max(whole for _, whole, _ in lengths) > 8

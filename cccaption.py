@@ -20,13 +20,17 @@ import tyro
 from judges import PROMPTS, rotate
 from metrics.evaluation import require_gpu
 from metrics.training_set import Labelled, TrainingSetWriter
-from runtime.chat import Ask, ChatSettings
+from runtime.chat import Ask, ChatSettings, regroup
+from runtime.chat_endpoint import split_endpoint
 from runtime.chat_models import ChatModels
+from runtime.chat_workers import plan_workers
 from runtime.embeddings import Embed, load_embedder
 from runtime.errors import UserError, user_errors
+from runtime.families import FAMILIES
 from runtime.interviews import hold_interviews, weighing
+from runtime.models import read_config
 from runtime.photos import select_photos
-from runtime.queries import Query, fold
+from runtime.queries import Query, fold, split_question
 from runtime.quizzes import Order, write_quizzes
 from runtime.seeds import derive_seed
 from runtime.settings import parse_flags
@@ -89,7 +93,10 @@ PRESETS = {
 
 _ORDERS = 4  # rotations of the options, so that a judge's favourite letter is right exactly once
 _MOST_CHARACTERS = 1000  # of a question with its options
-_REFERS_TO_OTHERS = re.compile(r"(?i:\b(all|none|both|neither) of (the above|these))|\b[A-C] and [B-D]\b")
+_REFERS_TO_OTHERS = re.compile(
+    r"(?i:\b(all|none|both|neither) (of )?(these|them|the (above|other|options|choices|answers))|^options? [1-4a-d]\b)"
+    r"|\b[A-C] (and|or|nor|&) [B-D]\b"
+)
 
 
 def diversity(embeddings: np.ndarray) -> float:
@@ -111,8 +118,8 @@ def invalid(query: Query) -> str:
     """Why a query can't be trained on, or nothing if it can."""
     if len(query.options) != 4 or len(set(map(fold, query.options))) != 4:
         return "not four distinct options"
-    if any(map(_REFERS_TO_OTHERS.search, query.options)):
-        return "an option refers to the others"
+    if any(map(_REFERS_TO_OTHERS.search, query.options)) or split_question(query.question)[1]:
+        return "it depends on the options' order"
     return "too long" if len(query.question + "".join(query.options)) > _MOST_CHARACTERS else ""
 
 
@@ -167,10 +174,9 @@ class Builder:
             if not (unfinished := [each for each in sets if not each.finished]):
                 break
             print(f"Round {attempt + 1} of at most {s.attempts}: {len(unfinished):,} images", flush=True)
-            new = self._generate(unfinished, attempt)
-            new = self._sift(new, [right < 3 for right in self._times_right(new, True)], "unrelated")
+            new = self._judge(self._generate(unfinished, attempt), blind=False)
             if s.blind_test:
-                new = self._sift(new, [right > 1 for right in self._times_right(new, False)], "answered blind")
+                new = self._judge(new, blind=True)
             for owner, candidate in new:
                 if owner.repeats(candidate, s.max_similarity):
                     self.outcomes[candidate.generator]["near-duplicate"] += 1
@@ -200,15 +206,22 @@ class Builder:
         vectors = self.embed([f"{query.question} {query.options[query.answer]}" for _, query, _ in valid])
         return [(owner, Candidate(query, by, v)) for (owner, query, by), v in zip(valid, vectors, strict=True)]
 
-    def _times_right(self, new: list[tuple[QuerySet, Candidate]], with_image: bool) -> list[int]:
-        """In how many of the four orders of its options the judge answers each query."""
-        # With `cloze` the judge sees no order, so the four asks are one, and it is put once.
-        turns = range(_ORDERS) if self.s.judge_style == "letter" else [0] * _ORDERS
-        asked = [(owner, rotate(each.query, turn)) for owner, each in new for turn in turns]
-        asks = [self._ask(query, self.s.photos / owner.image if with_image else None) for owner, query in asked]
-        replies = self.models.ask(self.s.judge, asks, "Answering" if with_image else "Answering blind")
-        right = [reply.choice == query.answer for reply, (_, query) in zip(replies, asked, strict=True)]
-        return np.reshape(right, (-1, _ORDERS)).sum(axis=1).tolist()
+    def _judge(self, new: list[tuple[QuerySet, Candidate]], blind: bool) -> list[tuple[QuerySet, Candidate]]:
+        """Keep what the judge answers in at least 3 of 4 option orders with the image, or in at most 1 without."""
+        turns = [[rotate(candidate.query, turn) for turn in range(_ORDERS)] for _, candidate in new]
+        images = [None if blind else self.s.photos / owner.image for owner, _ in new]
+        asks = [self._ask(query, image) for queries, image in zip(turns, images, strict=True) for query in queries]
+        replies = regroup(self.models.ask(self.s.judge, asks, "Answering blind" if blind else "Answering"), turns)
+        kept = []
+        for (owner, candidate), queries, own in zip(new, turns, replies, strict=True):
+            right = sum(reply.choice == query.answer for query, reply in zip(queries, own, strict=True))
+            if any(reply.problem for reply in own):
+                self.outcomes[candidate.generator]["the judge gave no verdict"] += 1
+            elif right > 1 if blind else right < 3:
+                self.outcomes[candidate.generator]["answered blind" if blind else "unrelated"] += 1
+            else:
+                kept.append((owner, candidate))
+        return kept
 
     def _ask(self, query: Query, image: Path | None) -> Ask:
         if self.s.judge_style == "cloze":
@@ -216,18 +229,22 @@ class Builder:
         text = PROMPTS["look"].format(question=query.question, options=query.lettered_options())
         return Ask(text, image, choices=tuple(query.letters()), reply="Option")
 
-    def _sift(
-        self, new: list[tuple[QuerySet, Candidate]], rejected: list[bool], reason: str
-    ) -> list[tuple[QuerySet, Candidate]]:
-        for (_, candidate), is_rejected in zip(new, rejected, strict=True):
-            self.outcomes[candidate.generator][reason] += is_rejected
-        return [each for each, is_rejected in zip(new, rejected, strict=True) if not is_rejected]
+
+def _check_models(s: Settings) -> None:
+    """Or a mistake in the last model would show only after hours of the first."""
+    for model in (*s.generators, s.judge):
+        require_gpu(s, [*Settings.generators, Settings.judge], model)
+    for model in (*s.generators, s.judge):
+        if is_local := not split_endpoint(model):
+            plan_workers(model, s)
+        gives_probabilities = is_local and read_config(model).model_type in FAMILIES
+        if s.style == "interview" and model in s.generators and not gives_probabilities:
+            raise UserError(f"{model}: an interview needs a local SmolVLM or Qwen-VL model; use --style quiz")
 
 
 def build_training_set(s: Settings) -> None:
     """Write `s.out`, and beside it a folder with the replies, a summary and a report."""
-    for model in (*s.generators, s.judge):
-        require_gpu(s, [*Settings.generators, Settings.judge], model)
+    _check_models(s)
     writer = TrainingSetWriter(s.photos, s.out, s.val_out, s.val_share, s.seed)
     images, left_out = select_photos(s.photos, s.min_side, s.keep_similar)
     with ChatModels(s, writer.folder / "replies.jsonl") as models:

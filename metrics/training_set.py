@@ -16,7 +16,7 @@ from metrics.report import Card, Text, thumbnail, write_page
 from metrics.tables import Table
 from runtime.errors import UserError
 from runtime.files import as_lines, read_json, write_text
-from runtime.photos import LeftOut
+from runtime.photos import LeftOut, check_name
 from runtime.queries import LETTERS, Query
 from runtime.seeds import derive_seed, random_stream
 
@@ -24,7 +24,7 @@ QUERIES_FORMAT = 1
 
 _SHOWN_IMAGES = 50
 _PRINTED_ROWS = 10  # of the photos left out; summary.json has them all
-_STAGES = ("invalid", "unrelated", "answered blind", "near-duplicate")
+_STAGES = ("invalid", "the judge gave no verdict", "unrelated", "answered blind", "near-duplicate")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ class TrainingSetWriter:
         if val_out and val_out.resolve() == out.resolve():
             raise UserError("--val-out and --out name the same file; give the validation set its own")
         self.folder = out.with_name(f"{out.name}.work")
-        self._record = self.folder / "written.json"  # the digest of each file that was written from this folder
+        self._record = self.folder / "written.json"  # the path of each file written from here, by its digest
+        for path in self._files:
+            check_name(_relative(photos, path.parent), f"the path {str(photos)!r}")
         self._refuse_others_files()
 
     def write(
@@ -61,12 +63,14 @@ class TrainingSetWriter:
         images = [each for each in images if each.queries]
         yields = _yields(outcomes, Counter(generator for each in images for _, generator in each.queries))
         if len(images) < len(self._files):
-            cause = "Only one image has queries, so none is left for --val-out" if images else "No query passed"
-            raise UserError(f"{_yield_table(yields).text()}\n{cause}. Small generators need --style interview")
+            cause = "No query passed. A small generator needs --style interview, and a small judge --judge-style cloze"
+            cause = "Only one image has queries, so none is left for --val-out" if images else cause
+            raise UserError("\n".join([*(each.text() for each in (_yield_table(yields), *_listed(left_out))), cause]))
         splits = dict(zip(self._files, map(self._balanced, self._split(images)), strict=True))
         texts = {path: as_lines([self._row(each, path) for each in own]) for path, own in splits.items()}
         self._refuse_others_files()
-        write_text(self._record, json.dumps(self._written() + [_digest(text.encode()) for text in texts.values()]))
+        digests = {_digest(text.encode()): _relative(path, self.folder) for path, text in texts.items()}
+        write_text(self._record, json.dumps({"format": QUERIES_FORMAT, "files": self._written() | digests}))
         for path, text in texts.items():
             write_text(path, text)
 
@@ -84,7 +88,7 @@ class TrainingSetWriter:
             "settings": settings,
         }
         write_text(self.folder / "summary.json", json.dumps(summary, indent=2, default=str) + "\n")
-        tables = _tables(summary)
+        tables = [_yield_table(yields), _spread_table(summary), *_listed(left_out)]
         rows = sorted((each for own in splits.values() for each in own), key=lambda each: derive_seed(each.image))
         cards = [self._card(each) for each in rows[:_SHOWN_IMAGES]]
         write_page(
@@ -121,7 +125,7 @@ class TrainingSetWriter:
 
     def _row(self, each: Labelled, path: Path) -> dict[str, Any]:
         return {
-            "image": Path(os.path.relpath(self._photos.resolve() / each.image, path.parent.resolve())).as_posix(),
+            "image": Path(_relative(self._photos, path.parent), each.image).as_posix(),
             "queries": [query.as_fields() | {"generator": generator} for query, generator in each.queries],
             "diversity": round(each.diversity, 5),
             "labels": "model-labelled",
@@ -135,13 +139,23 @@ class TrainingSetWriter:
         ]
         return Card(f"{each.image}, V = {each.diversity:.3f}", thumbnail(self._photos / each.image), texts)
 
-    def _written(self) -> list[str]:
-        return read_json(self._record) if os.path.exists(self._record) else []
+    def _written(self) -> dict[str, str]:
+        record = read_json(self._record) if os.path.exists(self._record) else {"format": QUERIES_FORMAT, "files": {}}
+        if not isinstance(record, dict) or record.get("format") != QUERIES_FORMAT:
+            raise UserError(f"{self._record} isn't a record of format {QUERIES_FORMAT}; upgrade, or use another --out")
+        return record["files"]
 
     def _refuse_others_files(self) -> None:
         for path in filter(os.path.exists, self._files):
             if not path.is_file() or _digest(path.read_bytes()) not in self._written():
                 raise UserError(f"{path} wasn't written by this command, or was edited since; move it, or name another")
+        earlier = {(self.folder.resolve() / name).resolve() for name in self._written().values()}
+        for path in filter(os.path.exists, earlier - {path.resolve() for path in self._files}):
+            raise UserError(f"{path} was split off before, and would now overlap; name it as --val-out, or delete it")
+
+
+def _relative(path: Path, start: Path) -> str:
+    return Path(os.path.relpath(path.resolve(), start.resolve())).as_posix()
 
 
 def _digest(data: bytes) -> str:
@@ -166,16 +180,14 @@ def _yield_table(yields: dict[str, dict[str, int]]) -> Table:
     return Table("Queries", [["", *yields], *rows], [])
 
 
-def _tables(summary: dict[str, Any]) -> list[Table]:
+def _spread_table(summary: dict[str, Any]) -> Table:
     *spread, (_, reached) = summary["diversity"].items()
     images = summary["images"]
     note = f"{reached:,} of {images:,} images reach τ. An image has {summary['queries'] / images:.1f} queries."
-    tables = [
-        _yield_table(summary["generators"]),
-        Table("Diversity", [[name for name, _ in spread], [f"{value:.3f}" for _, value in spread]], [note]),
-    ]
-    if left_out := summary["left_out"]:
-        counts = ", ".join(f"{count:,} {reason}" for reason, count in Counter(e["reason"] for e in left_out).items())
-        rows = [["photo", "reason", ""], *(list(each.values()) for each in left_out[:_PRINTED_ROWS])]
-        tables.append(Table("Photos left out", rows, [f"In all: {counts}. summary.json lists each."]))
-    return tables
+    return Table("Diversity", [[name for name, _ in spread], [f"{value:.3f}" for _, value in spread]], [note])
+
+
+def _listed(left_out: list[LeftOut]) -> list[Table]:
+    counts = ", ".join(f"{count:,} {reason}" for reason, count in Counter(each.reason for each in left_out).items())
+    rows = [["photo", "reason", ""], *([each.image, each.reason, each.detail] for each in left_out[:_PRINTED_ROWS])]
+    return [Table("Photos left out", rows, [f"In all: {counts}."])] if left_out else []

@@ -34,6 +34,7 @@ class ChatModels:
         self._lock = filelock.FileLock(journal.with_name(f".{journal.name}.lock"))
         self._saved: dict[str, Reply] = {}
         self._workers: Workers | None = None
+        self._working: set[str] = set()  # models that have replied, so that a refusal is about its prompt
         self._image_hash = functools.cache(lambda path: hashlib.sha256(read_image_bytes(path)).hexdigest())
 
     def __enter__(self) -> "ChatModels":
@@ -66,7 +67,9 @@ class ChatModels:
         keys = [self._key(setup, ask) for ask in asks]
         pending = {key: ask for key, ask in zip(keys, asks, strict=True) if key not in self._saved}
         unsaved = self._run(model, pending, label, done=len(set(keys)) - len(pending)) if pending else {}
-        if unsaved and unsaved.keys() == set(keys):
+        if unsaved.keys() != set(keys):
+            self._working.add(model)
+        if unsaved and model not in self._working:
             raise UserError(
                 f"{model} answered nothing: {unsaved[keys[0]].problem}. If it takes no JSON schema, use --no-constrain"
             )

@@ -44,6 +44,17 @@ def deal_gpus(gpus: list[str], processes: int | None, tensor_parallel: int) -> l
     return [",".join(gpus[copy * tensor_parallel : (copy + 1) * tensor_parallel]) for copy in range(copies)]
 
 
+def plan_workers(name: str, settings: ChatSettings) -> tuple[str, list[str]]:
+    """A local model's engine, and each copy's GPUs. It loads no weights, so it serves as an early check too."""
+    from runtime.models import read_config
+
+    # vLLM runs no T5, which the FACTUAL parser is.
+    engine = "transformers" if read_config(name).is_encoder_decoder else engine_for(name, settings)
+    if engine == "vllm" and not importlib.util.find_spec("vllm"):
+        raise UserError("vLLM isn't installed: pip install '.[vllm]', or use --engine transformers")
+    return engine, deal_gpus(visible_gpus(), settings.processes, settings.tensor_parallel)
+
+
 class Workers:
     def __init__(self, name: str, settings: ChatSettings) -> None:
         self.name = name
@@ -54,14 +65,8 @@ class Workers:
             self._size, self._answer = 1, EndpointBackend(*endpoint, settings).answer
             self._pool = ThreadPoolExecutor(settings.concurrency)
             return
-        from runtime.models import read_config
-
-        # vLLM runs no T5, which the FACTUAL parser is.
-        engine = "transformers" if read_config(name).is_encoder_decoder else engine_for(name, settings)
-        if engine == "vllm" and not importlib.util.find_spec("vllm"):
-            raise UserError("vLLM isn't installed: pip install '.[vllm]', or use --engine transformers")
+        engine, devices = plan_workers(name, settings)
         self._size = settings.batch_size or (256 if engine == "vllm" else 8)
-        devices = deal_gpus(visible_gpus(), settings.processes, settings.tensor_parallel)
         if devices == [""] and engine == "transformers":
             self._answer = _load(name, engine, settings).answer
             return

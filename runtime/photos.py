@@ -66,10 +66,15 @@ def select_photos(folder: Path, min_side: int, keep_similar: bool) -> tuple[list
     return sorted(each.name for each in kept), sorted(left_out, key=lambda each: each.image)
 
 
+def check_name(name: str, what: str) -> None:
+    """Refuse a path that a training file wouldn't give back as it was written."""
+    if "\\" in name or parse_text(name, what) != name:
+        raise UserError(f"{what} holds a backslash or an odd space, which a training file would lose; rename it")
+
+
 def _inspect(folder: Path, name: str, min_side: int) -> _Photo | LeftOut:
     try:
-        if "\\" in name or parse_text(name, "its name") != name:
-            raise UserError("its name holds a backslash or an odd space, which a training file would lose; rename it")
+        check_name(name, "its name")
         data = read_image_bytes(folder / name)
         image = decode_image(data, "it")
     except UserError as error:

@@ -51,14 +51,14 @@ def parse_query(fields: object) -> Query:
     if not isinstance(fields, dict):
         raise UserError('it isn\'t an object; write {"question": ..., "options": ..., "answer": ...}')
     question = parse_text(fields.get("question"), '"question"')
-    stem, options = _split_question(question)
+    stem, options = split_question(question)
     given = pick_field(fields, "options", "choices")
     has_letters = True
     if given:
         inside = options
         options, has_letters = _parse_options(given)
         # A copy left in the question would contradict the options once they are rotated.
-        question = stem if inside == options else question
+        question = stem if list(map(fold, inside)) == list(map(fold, options)) else question
     elif options:
         question = stem
     else:
@@ -92,7 +92,7 @@ def parse_text(value: object, what: str) -> str:
     return value.replace("\r\n", "\n").replace("\xa0", " ").strip()
 
 
-def _split_question(question: str) -> tuple[str, list[str]]:
+def split_question(question: str) -> tuple[str, list[str]]:
     """Separate "Colour? A) red B) blue" into its stem and options. Without labels, there are no options."""
     for pattern in (_LABEL_STARTING_LINE, _LABEL_WITHIN_LINE):
         labels = list(pattern.finditer(question))

@@ -9,7 +9,7 @@ from runtime.chat import Ask, Reply, list_schema, object_schema
 from runtime.chat_models import ChatModels
 from runtime.errors import UserError
 from runtime.extras import import_extra
-from runtime.queries import Query, parse_query
+from runtime.queries import LETTERS, Query, parse_query
 
 Proposal = Query | str  # a query, or why a reply or a part of one is none
 
@@ -75,6 +75,8 @@ def _entries(value: Any) -> list[dict[str, Any]]:
 
 def _proposal(fields: dict[str, Any]) -> Proposal:
     try:
-        return parse_query(fields)
+        query = parse_query(fields)
+        # As a list, options lose the letters that a model may repeat inside them.
+        return parse_query(query.as_fields() | {"options": list(query.options), "answer": f"({LETTERS[query.answer]})"})
     except UserError:
         return "no readable question, options and single answer"

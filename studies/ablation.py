@@ -15,7 +15,7 @@ import tyro
 
 import grpo
 from judges import Judges
-from rewards import score_groups
+from rewards import Group, mean_score, score_groups
 from runtime.cluster import Cluster
 from runtime.data import load_dataset
 from runtime.errors import UserError, user_errors
@@ -86,20 +86,28 @@ def run(out: Path, plan: Plan) -> None:
         )
         for name in results:
             arm = folder / name.lower().replace(",", "").replace(" ", "-")
-            if not (arm / "scores.json").exists():
-                print(f"Seed {seed}: {name}", flush=True)
-                if name != START:
-                    grpo.train(dataclasses.replace(s, out=arm, **ARMS[name]), RULE_JUDGES)
-                write_text(arm / "scores.json", json.dumps(score(str(arm / "final"), test)))
-            results[name].append(read_json(arm / "scores.json") | {"curve": _curve(arm)})
+            own = dataclasses.replace(s, out=arm, **ARMS.get(name, {}))
+            print(f"Seed {seed}: {name}", flush=True)
+            if name != START:
+                grpo.train(own, RULE_JUDGES)  # a finished run is only checked, and refused if its settings changed
+            greedy = dataclasses.replace(own, temperature=0.01)
+            scores = _scores(own, test, "scores.json") | {"greedy": _scores(greedy, test, "scores-greedy.json")}
+            results[name].append(scores | {"curve": _curve(arm)})
     write_text(out / "summary.json", json.dumps({"format": STUDY_FORMAT, "arms": results}, indent=2) + "\n")
-    print(write_report(out, results, {name: arm["alpha"] for name, arm in ARMS.items()}))
+    print(write_report(out, results, {name: arm.get("alpha", _TRAINING.alpha) for name, arm in ARMS.items()}))
 
 
-def score(model: str, data: Path) -> dict[str, Any]:
+def _scores(s: grpo.Settings, data: Path, file: str) -> dict[str, Any]:
+    """The scores of the model in `s.out`, which are kept beside it."""
+    if not (s.out / file).exists():
+        s, cluster, examples = dataclasses.replace(s, group_size=2), Cluster(), load_dataset(data).examples
+        groups = sample_groups(s, str(s.out / "final"), examples, cluster, Loader(cluster, s.max_pixels))
+        write_text(s.out / file, json.dumps(score(list(groups))))
+    return read_json(s.out / file)
+
+
+def score(groups: list[Group]) -> dict[str, Any]:
     """Every query and every sentence against the truth, and each sentence against another scene too."""
-    s, cluster = dataclasses.replace(_TRAINING, group_size=2), Cluster()
-    groups = list(sample_groups(s, model, load_dataset(data).examples, cluster, Loader(cluster, s.max_pixels)))
     scenes = [world.scene(group.item.example.image.stem) for group in groups]
     captions = [caption for group in groups for caption in group.captions]
     claims = [(i, text) for i, group in enumerate(groups) for c in group.captions for text in split_sentences(c.text)]
@@ -109,7 +117,7 @@ def score(model: str, data: Path) -> dict[str, Any]:
         return sum(not scenes[i - shift].supports(text) for i, text in claims) / max(1, len(claims))
 
     return {
-        "completeness": fmean(each.reward for group in scores for each in group),
+        "completeness": fmean(mean_score(each.answers) for group in scores for each in group),
         "hallucination": false_share(0),
         "hallucination_on_other_scene": false_share(1),
         "sentences": len(claims) / len(captions),

@@ -21,7 +21,7 @@ Curve = list[dict[str, float]]
 
 def write_report(out: Path, results: Results, alphas: dict[str, float]) -> str:
     """Write results.md and ablation.png, and return the tables as text."""
-    tables = [_sight(results[START]), _arms(results, alphas), _sampling(results)]
+    tables = [_sight(results[START]), _arms(results, alphas), _other_views(results), _sampling(results)]
     write_text(out / "results.md", "\n".join(table.markdown() for table in tables))
     write_bytes(out / "ablation.png", _plot(results, alphas))
     return "\n\n".join([*(table.text() for table in tables), f"Plot: {out / 'ablation.png'}"])
@@ -34,13 +34,14 @@ def calls_to_reach(curve: Curve, completeness: float) -> float:
     return float(np.interp(completeness, _values(ends, "completeness"), _values(ends, "queries_asked")))
 
 
-def with_interval(differences: ArrayLike) -> str:
+def with_interval(differences: ArrayLike, digits: int = 1) -> str:
     """The mean over seeds and Student's 95% interval, which needs two of them."""
     values = np.asarray(differences)
-    if len(values) < 2:
-        return f"{values.mean():+.1f}"
-    half = import_extra("scipy.stats").t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / len(values) ** 0.5
-    return f"{values.mean():+.1f} [{values.mean() - half:+.1f}, {values.mean() + half:+.1f}]"
+    mean, n = values.mean(), len(values)
+    if n < 2:
+        return f"{mean:+.{digits}f}"
+    half = import_extra("scipy.stats").t.ppf(0.975, n - 1) * values.std(ddof=1) / n**0.5
+    return f"{mean:+.{digits}f} [{mean - half:+.{digits}f}, {mean + half:+.{digits}f}]"
 
 
 def _values(seeds: list[dict[str, Any]], key: str) -> np.ndarray:
@@ -63,6 +64,17 @@ def _arms(results: Results, alphas: dict[str, float]) -> Table:
         rows.append(row + [f"{_values(seeds, key).mean():.1f}" for key in ("sentences", "tokens")])
     note = "Means over seeds, in %. A change is from the seed's own start, with a 95% interval over seeds."
     return Table("Unseen scenes", rows, [note])
+
+
+def _other_views(results: Results) -> Table:
+    """A share can fall while a count rises, and sampling's noise can go without anything being learned."""
+    rows = [["arm", "false sentences a caption", "change", "completeness, greedy", "hallucination, greedy"]]
+    counts = {name: _values(own, "hallucination") * _values(own, "sentences") for name, own in results.items()}
+    for name, seeds in results.items():
+        greedy = [100 * _values([seed["greedy"] for seed in seeds], key) for key in ("completeness", "hallucination")]
+        change = "" if name == START else with_interval(counts[name] - counts[START], digits=2)
+        rows.append([name, f"{counts[name].mean():.2f}", change, *(f"{each.mean():.1f}" for each in greedy)])
+    return Table("By count, and with greedy decoding", rows, [])
 
 
 def _sampling(results: Results) -> Table:

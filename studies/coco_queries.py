@@ -32,7 +32,7 @@ def label_examples(references: Sequence[Reference]) -> list[Example]:
         present = random.permutation(sorted(each.objects or ())).tolist()
         absent = sorted(frequency.keys() - set(present))
         if not absent:
-            raise UserError(f"{each.place}: {each.name} has every class of the file, so no option is wrong; add photos")
+            raise UserError(f"{each.place}: no other photo has a label that {each.name} lacks, so no option is wrong")
         weights = np.array([frequency[name] for name in absent])
         queries = []
         for name in (present * _QUERIES)[:_QUERIES]:

@@ -4,29 +4,31 @@ The judges have no say in CHAIR or in object recall. docs/results.md gives the o
 """
 
 import dataclasses
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import tyro
 
 import grpo
-from judges import PROMPTS, Judges
+from judges import Judges, read_prompts
 from metrics.chair import chair
 from metrics.commands import compare
 from metrics.evaluation import require_images
 from metrics.items import Item
 from metrics.report import write_thumbnails
-from metrics.results import Result, write_result
+from metrics.results import Result, read_result, write_result
 from metrics.settings import CompareSettings
 from rewards import Group, score_groups
 from runtime.benchmarks import read_benchmarks
 from runtime.captions import Caption, Case
 from runtime.cluster import Cluster
 from runtime.data import Example
-from runtime.errors import user_errors
+from runtime.errors import UserError, user_errors
 from runtime.loader import Loader
 from runtime.models import ModelSpec
 from runtime.references import Reference
+from runtime.seeds import derive_seed
 from studies.captioning import sample_groups
 from studies.coco_queries import label_examples, write_examples
 
@@ -45,6 +47,7 @@ class Study:
 
 
 def run(study: Study, preset: grpo.Settings) -> None:
+    out = study.out / "dev" if study.dev else study.out
     references = [each for each in _read(study.coco, "train2017") if each.objects]
     training = label_examples(references)
     if study.dev:
@@ -53,39 +56,47 @@ def run(study: Study, preset: grpo.Settings) -> None:
     else:
         references = _read(study.coco, "val2017")
         held_out = label_examples(references)
-    write_examples(study.out / "train.jsonl", training)
+    if not held_out:
+        raise UserError(f"{study.coco} has too few labelled photos to hold one out; --dev needs four")
+    write_examples(out / "train.jsonl", training)
 
-    s = dataclasses.replace(preset, data=study.out / "train.jsonl", epochs=study.epochs)
-    models = {"base": s.policy}
+    s = dataclasses.replace(preset, data=out / "train.jsonl", epochs=study.epochs)
+    models = {out / "base" / "scores": s.policy}  # by the folder of their scores, which goes if their run does
     for name in ["rewarded"] if study.dev else ["rewarded", "shuffled"]:
-        grpo.train(dataclasses.replace(s, out=study.out / name, shuffle_rewards=name == "shuffled"))
-        models[name] = str(study.out / name / "final")
-    score(s, models, held_out, references, study.out / f"scores-{study.epochs}-epochs")
+        grpo.train(dataclasses.replace(s, out=out / name, shuffle_rewards=name == "shuffled"))
+        models[out / name / f"scores-{study.epochs}-epochs"] = str(out / name / "final")
+    for limit in score(s, models, held_out, references):
+        base, rewarded, *control = (folder / limit for folder in models)
+        print(f"\nWith a limit of {limit.replace('-', ' ')}")
+        compare(CompareSettings((base, rewarded, *control), out / limit))
+        if control:
+            compare(CompareSettings((*control, rewarded), out / f"{limit}-against-control"))
 
 
-def score(
-    s: grpo.Settings, models: dict[str, str], examples: list[Example], references: list[Reference], out: Path
-) -> None:
-    """Compare `models` at the token limit of training and at a longer one. Each caption serves both, cut or whole."""
-    cluster, limits = Cluster(), (s.max_new_tokens, _LONGER * s.max_new_tokens)
-    judges = grpo.load(dataclasses.replace(s, beta=0, watch_judges=True), cluster, None, PROMPTS)[1]
+def score(s: grpo.Settings, models: dict[Path, str], examples: list[Example], references: list[Reference]) -> list[str]:
+    """Score each caption cut at the token limit of training, and whole. Returns the two views' folder names."""
+    cluster, limit = Cluster(), s.max_new_tokens
+    judges = grpo.load(dataclasses.replace(s, beta=0, watch_judges=True), cluster, None, read_prompts(s.judge_prompts))[
+        1
+    ]
     loader, spec = Loader(cluster, s.max_pixels), ModelSpec(s.policy)
-    sampling = dataclasses.replace(s, group_size=_SAMPLES, max_new_tokens=limits[1])
-    folders = {limit: out / f"{limit}-tokens" for limit in limits}
-    for name, model in models.items():
-        if (folders[limits[1]] / name / "summary.json").exists():
+    sampling = dataclasses.replace(s, group_size=_SAMPLES, max_new_tokens=_LONGER * limit)
+    views = [f"{each}-tokens" for each in (limit, sampling.max_new_tokens)]
+    setup = json.loads(json.dumps(sampling.experiment(), default=str))
+    data = f"{derive_seed(*(f'{each.name}{each.queries}' for each in examples)):x}"
+    for folder, model in models.items():
+        done = read_result(folder / views[1]) if (folder / views[1] / "summary.json").exists() else None
+        if done and (done.judge, done.data) == (setup, data):
             continue
         short, long = [], []
         for group in sample_groups(sampling, model, examples, cluster, loader):
-            short += _judged(_cut(group, limits[0], spec), references[group.item.index], judges, s)
+            short += _judged(_cut(group, limit, spec), references[group.item.index], judges, s)
             long += _counted(group, references[group.item.index])
-        for folder, items in zip(folders.values(), (short, long), strict=True):
-            result = Result(folder / name, "chair", name, {}, "", items, {})
+        for view, items in zip(views, (short, long), strict=True):
+            result = Result(folder / view, "chair", folder.parent.name, setup, data, items, {})
             write_thumbnails(result, references, CompareSettings.report_images)
             write_result(result)
-    for limit, folder in folders.items():
-        print(f"\nWith a limit of {limit} tokens")
-        compare(CompareSettings(tuple(folder / name for name in models), folder))
+    return views
 
 
 def _read(coco: Path, split: str) -> list[Reference]:

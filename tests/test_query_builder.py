@@ -86,8 +86,10 @@ def test_a_repeat_is_close_in_meaning_or_the_same_question():
         ("red|blue|green|black and white", ""),
         ("red|blue|green", "not four distinct options"),
         ("red|blue|Blue.|green", "not four distinct options"),
-        ("red|blue|green|None of the above", "an option refers to the others"),
-        ("red|blue|green|Both A and B", "an option refers to the others"),
+        ("red|blue|green|None of the above", "it depends on the options' order"),
+        ("red|blue|green|Both A and B", "it depends on the options' order"),
+        ("red|blue|green|All the above", "it depends on the options' order"),
+        ("red|blue|green|Options 1 and 2", "it depends on the options' order"),
         ("red|blue|green|" + "very " * 200, "too long"),
     ],
 )
@@ -106,6 +108,8 @@ WHO = Query("Who?", ("a cat", "a dog", "a cow", "a hen"), 1)
         f"Here you are:\n```json\n[{ENTRY},]\n```\nEnjoy!",
         f"[{ENTRY}]".replace('"', "'"),
         f"[{ENTRY}",
+        re.sub(r'"([A-D])": "', r'"\1": "\1. ', ENTRY),
+        ENTRY.replace("Who?", "Who? A) A cat B) A dog C) A cow D) A hen"),
         f'<think>{{"question": "no"}}</think>{ENTRY.replace("question", "Question")}',
         '[{question: "Who?", options: ["A. a cat", "B. a dog", "C. a cow", "D. a hen"], answer: "a dog"}]',
     ],
@@ -286,6 +290,8 @@ def test_a_file_that_was_edited_or_is_someone_elses_is_kept(job):
         (["--val-share", 1], "--val-share must be"),
         (["--out", "."], "is a folder"),
         (["--judge", cccaption.Settings.judge], "needs a GPU"),
+        (["--judge", "./misspelt"], "can't load this model"),
+        (["--style", "interview"], "use --style quiz"),
     ],
 )
 def test_mistakes_are_refused_before_a_model_is_asked(job, flags, message):
@@ -293,6 +299,54 @@ def test_mistakes_are_refused_before_a_model_is_asked(job, flags, message):
     with pytest.raises(SystemExit, match=message):
         run(*words, *flags)
     assert not server.requests
+
+
+@pytest.mark.parametrize(
+    ("seeing", "blind", "outcome"),
+    [(3, 1, "kept"), (2, 1, "unrelated"), (4, 2, "answered blind"), (4, None, "the judge gave no verdict")],
+)
+def test_the_judge_must_be_right_in_three_orders_seeing_and_at_most_one_blind(job, seeing, blind, outcome):
+    def script(text, colour):
+        if text.startswith("Write"):
+            return ENTRY
+        place, times = "ABCD".index(re.search(r"([A-D])\. a dog", text)[1]), seeing if colour else blind
+        return "I can't see it." if times is None else "ABCD"[place if place < times else place - 1]
+
+    server, words, sets = job
+    server.script = script
+    if outcome == "kept":
+        run(*words, "--attempts", 1)
+        assert summary(sets / "train.jsonl.work")["queries"] == 3
+    else:
+        with pytest.raises(SystemExit, match=rf"\n{outcome} +[1-3]"):
+            run(*words, "--attempts", 1)
+
+
+def test_a_photo_that_the_endpoint_refuses_is_listed_and_the_rest_go_on(job):
+    server, words, sets = job
+    server.script = lambda text, colour: 400 if colour == "blue" else quiz_master(text, colour)
+    run(*words[:-1], "--attempts", 4)
+    figures = summary(sets / "train.jsonl.work")
+    assert figures["images"] == 2 and [each["image"] for each in figures["left_out"]] == ["blue.png"]
+
+
+def test_an_earlier_validation_file_never_comes_to_overlap_the_training_file(job):
+    _, words, sets = job
+    run(*words, "--attempts", 1, "--val-out", sets / "val.jsonl")
+    with pytest.raises(SystemExit, match="would now overlap"):
+        run(*words, "--attempts", 1)
+
+
+def test_the_small_preset_interviews_a_local_model(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(cccaption, "load_embedder", lambda *_: lambda texts: np.eye(32)[: len(texts)])
+    for name in ("_SURE", "_AFFIRMED"):  # random weights are sure of nothing
+        monkeypatch.setattr(f"runtime.interviews.{name}", 0)
+    paint(tmp_path / "photos" / "red.png")
+    tiny = ["--generators", models["idefics3"], "--judge", models["idefics3"], "--min-side", 8, "--queries", 4]
+    run(tmp_path / "photos", "--preset", "small", "--out", tmp_path / "train.jsonl", *tiny)
+    assert load_dataset(tmp_path / "train.jsonl").summary()["answers"] == dict.fromkeys("ABCD", 1)
+    (counts,) = summary(tmp_path / "train.jsonl.work")["generators"].values()
+    assert "unrelated" not in counts  # the judge weighs the same words as the generator did
 
 
 def test_a_generator_that_writes_nothing_usable_is_an_error_with_the_counts(job):

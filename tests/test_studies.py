@@ -10,9 +10,12 @@ from pytest import approx
 
 import grpo
 from judges import Judges
+from rewards import Group
 from runtime.data import Query, load_dataset
+from runtime.engine import Completion
 from runtime.errors import UserError
 from runtime.files import read_lines
+from runtime.loader import Item
 from runtime.models import ModelSpec, Prompt
 from runtime.pictures import Picture
 from runtime.policy import Policy
@@ -115,6 +118,18 @@ def test_supervised_training_learns_a_caption_for_each_picture_and_resumes(model
     assert steps == list(range(31, 41)) and same_weights(whole, resumed)
 
 
+def test_the_ablations_measures_by_hand(tmp_path):
+    examples = load_dataset(world.write_scenes(tmp_path, "some", 2)).examples
+    true = [world.sentence(*cell) for cell in world.scene("some-0").cells.items()]
+    groups = [
+        Group(Item(0, 0, each, None), [Completion(None, [], [1, 2], text, [], False)], range(len(each.queries)), 0)
+        for each, text in zip(examples, (" ".join(true), "Nonsense."), strict=True)
+    ]
+    scores = ablation.score(groups)
+    assert [scores[key] for key in ("completeness", "sentences", "tokens")] == [0.5, (len(true) + 1) / 2, 2]
+    assert (scores["hallucination"], scores["hallucination_on_other_scene"]) == (1 / (len(true) + 1), 1)
+
+
 def test_calls_and_intervals_by_hand():
     curve = [{"completeness": c, "queries_asked": n} for c, n in ((0.4, 0), (0.6, 100), (0.5, 200), (0.7, 300))]
     assert [calls_to_reach(curve, target) for target in (0.3, 0.55, 0.65)] == approx([0, 75, 275])
@@ -132,10 +147,15 @@ def test_the_quick_ablation_runs_every_arm_and_resumes(tmp_path, monkeypatch):
     assert first["arms"]["full"][0]["curve"][1]["queries_asked"] > 0
     assert "correctness only" in (tmp_path / "results.md").read_text() and (tmp_path / "ablation.png").exists()
 
-    trained.clear()
+    monkeypatch.setattr(ablation, "ARMS", {name: ablation.ARMS[name] for name in ("full", "correctness only")})
+    kept = (tmp_path / "seed-0" / "correctness-only" / "metrics.jsonl").read_text()  # with its timings
     shutil.rmtree(tmp_path / "seed-0" / "full")
     ablation.main(tmp_path, quick=True)
-    assert [s.out.name for s in trained] == ["full"] and summary(tmp_path) == first
+    assert summary(tmp_path)["arms"] == {name: first["arms"][name] for name in ("no RL", *ablation.ARMS)}
+    assert (tmp_path / "seed-0" / "correctness-only" / "metrics.jsonl").read_text() == kept
+    ablation.ARMS["full"] = {"lr": 1}
+    with pytest.raises(SystemExit, match="--lr: was"):
+        ablation.main(tmp_path, quick=True)
     with pytest.raises(UserError, match="another size"):
         ablation.run(tmp_path, ablation.Plan())
 
@@ -160,27 +180,49 @@ def test_label_queries_offer_one_labelled_class_and_favour_frequent_wrong_ones()
     assert offered["person"] >= 9 and np.mean([offered[f"rare {i}"] for i in range(40)]) < 3
 
 
-def test_the_photo_study_scores_three_models_on_unseen_photos_at_two_limits(settings, tmp_path):
-    for split, classes in (("train2017", [["dog"], ["cat"]]), ("val2017", [["dog"], ["bus"], []])):
+@pytest.fixture
+def photo_study(settings, tmp_path):
+    """Runs the study on a COCO of four labelled training photos and three validation photos."""
+    for split, classes in (
+        ("train2017", [["dog"], ["cat"], [], ["cow"], ["bus"]]),
+        ("val2017", [["dog"], ["bus"], []]),
+    ):
         labels = {f"{split}-{i}.png": own for i, own in enumerate(classes)}
         write(tmp_path / "annotations" / f"instances_{split}.json", coco(labels))
         write(tmp_path / "annotations" / f"captions_{split}.json", coco(dict.fromkeys(labels, ("A car.",)), True))
         (tmp_path / split).mkdir()
         for i, name in enumerate(labels):
             noise(i).image.save(tmp_path / split / name)
-    out = tmp_path / "study"
-    photos.run(
-        photos.Study(tmp_path, out, epochs=1), replace(settings, steps=None, sampler_start="uniform", group_size=5)
-    )
+    preset = replace(settings, steps=None, sampler_start="uniform", group_size=5)
+    return lambda dev=False, **changes: photos.run(photos.Study(tmp_path, tmp_path, 1, dev), replace(preset, **changes))
 
-    assert not same_weights(final_weights(out / "rewarded"), final_weights(out / "shuffled"))
-    assert "val2017" not in (out / "train.jsonl").read_text()
-    short, long = (out / "scores-1-epochs" / f"{limit}-tokens" for limit in (8, 24))
-    compared = json.loads((short / "compare.json").read_text())["chair"]
-    assert compared["names"] == ["base", "rewarded", "shuffled"]
+
+def test_the_photo_study_scores_three_models_on_unseen_photos_at_two_limits(photo_study, tmp_path):
+    photo_study()
+    assert not same_weights(final_weights(tmp_path / "rewarded"), final_weights(tmp_path / "shuffled"))
+    assert "val2017" not in (tmp_path / "train.jsonl").read_text()
+    compared, controlled = (
+        json.loads((tmp_path / name / "compare.json").read_text())["chair"]
+        for name in ("8-tokens", "8-tokens-against-control")
+    )
+    assert (compared["names"], controlled["names"]) == (["base", "rewarded", "shuffled"], ["shuffled", "rewarded"])
     counts = compared["summaries"][0]["counts"]
     assert (counts["correctness_reward"], counts["completeness_reward"], counts["recall"]) == (12, 8, 20)
-    pairs = zip(*(read_lines(folder / "base" / "items.jsonl") for folder in (short, long)), strict=True)
-    lengths = [(len(cut["caption"]), len(whole["caption"]), cut["truncated"]) for cut, whole in pairs]
+    views = (read_lines(tmp_path / "base" / "scores" / f"{limit}-tokens" / "items.jsonl") for limit in (8, 24))
+    lengths = [
+        (len(cut["caption"]), len(whole["caption"]), cut["truncated"]) for cut, whole in zip(*views, strict=True)
+    ]
     assert all(cut <= 8 and (cut == whole or truncated) for cut, whole, truncated in lengths)
     assert max(whole for _, whole, _ in lengths) > 8
+
+
+def test_tuning_stays_on_training_photos_and_never_shows_stale_scores(photo_study, tmp_path, monkeypatch):
+    sampled, sample, out = [], photos.sample_groups, tmp_path / "dev"
+    monkeypatch.setattr(photos, "sample_groups", lambda *words: sampled.append(words[2]) or sample(*words))
+    photo_study(dev=True)
+    photo_study(dev=True)
+    assert [[each.name for each in examples] for examples in sampled] == [["train2017-4.png"]] * 2
+    assert "train2017-4" not in (out / "train.jsonl").read_text()
+    shutil.rmtree(out / "rewarded")
+    photo_study(dev=True, prompt="Say.")
+    assert len(sampled) == 4

@@ -2,42 +2,36 @@
 
 import json
 import os
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import tyro
 
 from runtime.benchmarks import read_benchmarks
 from runtime.data import Example, Query
 from runtime.errors import UserError, user_errors
-from runtime.files import write_lines
+from runtime.files import read_json, write_lines
 from runtime.references import Reference
 from runtime.seeds import random_stream
 
-_QUERIES, _WRONG_OPTIONS = 10, 9
+_QUERIES = 10
 
 
-def label_examples(references: Sequence[Reference]) -> list[Example]:
-    """Each query offers one class that the photo is labelled with and up to nine that it isn't.
-
-    Wrong options are drawn by their frequency, so they are the classes that a captioner tends to invent. Uniform ones
-    are mostly rare, and a judge rules them out unread.
-    """
-    frequency = Counter(name for each in references for name in each.objects or ())
+def label_examples(references: Sequence[Reference], instances: Path) -> list[Example]:
+    """Each query offers one class that the photo is labelled with, and three others of the `instances` file's."""
+    classes = {each["name"] for each in read_json(instances).get("categories", [])}
     examples = []
     for each in references:
         random = random_stream("queries", each.path.name)
         present = random.permutation(sorted(each.objects or ())).tolist()
-        absent = sorted(frequency.keys() - set(present))
-        if not absent:
-            raise UserError(f"{each.place}: no other photo has a label that {each.name} lacks, so no option is wrong")
-        weights = np.array([frequency[name] for name in absent])
+        if len(absent := sorted(classes - set(present))) < 3:
+            raise UserError(
+                f"{instances} has under three categories that {each.name} lacks; give COCO's instances file"
+            )
         queries = []
         for name in (present * _QUERIES)[:_QUERIES]:
-            options = random.choice(absent, min(_WRONG_OPTIONS, len(absent)), False, weights / weights.sum()).tolist()
-            options.insert(answer := int(random.integers(len(options) + 1)), name)
+            options, answer = random.choice(absent, 3, replace=False).tolist(), int(random.integers(4))
+            options.insert(answer, name)
             queries.append(Query("What is in the picture?", tuple(options), answer))
         examples.append(Example(each.name, each.path, tuple(queries)))
     return examples
@@ -63,7 +57,7 @@ def main(instances: Path, photos: Path, out: Path) -> None:
         out: the JSON Lines file to write.
     """
     with user_errors():
-        write_examples(out, label_examples(read_benchmarks([instances], out.parent, image_root=photos)[0]))
+        write_examples(out, label_examples(read_benchmarks([instances], out.parent, image_root=photos)[0], instances))
 
 
 if __name__ == "__main__":

@@ -48,24 +48,18 @@ class Study:
 
 def run(study: Study, preset: grpo.Settings) -> None:
     out = study.out / "dev" if study.dev else study.out
-    references = [each for each in _read(study.coco, "train2017") if each.objects]
-    training = label_examples(references)
-    if study.dev:
-        references, held_out = references[3::4], training[3::4]
-        del training[3::4]
-    else:
-        references = _read(study.coco, "val2017")
-        held_out = label_examples(references)
+    labelled = [(example, reference) for example, reference in _read(study.coco, "train2017") if example.queries]
+    held_out = labelled[3::4] if study.dev else _read(study.coco, "val2017")
     if not held_out:
         raise UserError(f"{study.coco} has too few labelled photos to hold one out; --dev needs four")
-    write_examples(out / "train.jsonl", training)
+    write_examples(out / "train.jsonl", [each for i, (each, _) in enumerate(labelled) if not study.dev or i % 4 != 3])
 
     s = dataclasses.replace(preset, data=out / "train.jsonl", epochs=study.epochs)
     models = {out / "base" / "scores": s.policy}  # by the folder of their scores, which goes if their run does
     for name in ["rewarded"] if study.dev else ["rewarded", "shuffled"]:
         grpo.train(dataclasses.replace(s, out=out / name, shuffle_rewards=name == "shuffled"))
         models[out / name / f"scores-{study.epochs}-epochs"] = str(out / name / "final")
-    for limit in score(s, models, held_out, references):
+    for limit in score(s, models, [each for each, _ in held_out], [each for _, each in held_out]):
         base, rewarded, *control = (folder / limit for folder in models)
         print(f"\nWith a limit of {limit.replace('-', ' ')}")
         compare(CompareSettings((base, rewarded, *control), out / limit))
@@ -99,11 +93,11 @@ def score(s: grpo.Settings, models: dict[Path, str], examples: list[Example], re
     return views
 
 
-def _read(coco: Path, split: str) -> list[Reference]:
+def _read(coco: Path, split: str) -> list[tuple[Example, Reference]]:
     files = [coco / "annotations" / f"{kind}_{split}.json" for kind in ("instances", "captions")]
     references = read_benchmarks(files, coco, image_root=coco / split)[0]
     require_images(references)
-    return references
+    return list(zip(label_examples(references, files[0]), references, strict=True))
 
 
 def _cut(group: Group, limit: int, spec: ModelSpec) -> Group:

@@ -1,6 +1,5 @@
 import json
 import shutil
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,12 +18,10 @@ from runtime.loader import Item
 from runtime.models import ModelSpec, Prompt
 from runtime.pictures import Picture
 from runtime.policy import Policy
-from runtime.references import Reference
 from runtime.sentences import split_sentences
 from runtime.transformers_engine import TransformersEngine
-from studies import ablation, photos, supervised, world
+from studies import ablation, coco_queries, photos, supervised, world
 from studies.ablation_report import calls_to_reach, with_interval
-from studies.coco_queries import label_examples
 from studies.rule_judges import RULE_JUDGES
 from tests.evaluation import coco, summary, write
 from tests.helpers import LetterJudge, final_weights, noise, same_weights
@@ -170,14 +167,17 @@ def test_shuffled_rewards_are_the_groups_own_in_another_order(settings, monkeypa
     assert np.mean(~np.isclose(used[0], earned)) > 0.4
 
 
-def test_label_queries_offer_one_labelled_class_and_favour_frequent_wrong_ones():
-    labels = [{"cat"}, set(), *({"person", f"rare {i}"} for i in range(40))]
-    examples = label_examples([Reference("", f"{i}", Path(f"{i}"), "", objects=own) for i, own in enumerate(labels)])
-    for example, own in zip(examples, labels, strict=True):
-        assert len(example.queries) == (10 if own else 0)
-        assert all([each for each in q.options if each in own] == [q.options[q.answer]] for q in example.queries)
-    offered = Counter(option for query in examples[0].queries for option in query.options)
-    assert offered["person"] >= 9 and np.mean([offered[f"rare {i}"] for i in range(40)]) < 3
+def test_label_queries_offer_one_labelled_class_and_take_each_in_turn(tmp_path):
+    labels = {"a.png": ["cat", "bus"], "b.png": [], "c.png": ["dog", "cow", "bed"], "d.png": ["cup"]}
+    instances = write(tmp_path / "instances.json", coco(labels))
+    coco_queries.main(instances, tmp_path / "photos", tmp_path / "train.jsonl")
+    rows = read_lines(tmp_path / "train.jsonl")
+    assert [row["image"] for row in rows] == ["photos/a.png", "photos/c.png", "photos/d.png"]
+    for row in rows:
+        own = labels[Path(row["image"]).name]
+        offered = [[each for each in query["options"].values() if each in own] for query in row["queries"]]
+        assert offered == [[query["options"][query["answer"]]] for query in row["queries"]]
+        assert len(offered) == 10 and {name for (name,) in offered} == set(own)
 
 
 @pytest.fixture
@@ -188,7 +188,9 @@ def photo_study(settings, tmp_path):
         ("val2017", [["dog"], ["bus"], []]),
     ):
         labels = {f"{split}-{i}.png": own for i, own in enumerate(classes)}
-        write(tmp_path / "annotations" / f"instances_{split}.json", coco(labels))
+        instances = coco(labels)
+        instances["categories"] += [{"id": 9, "name": "bed"}, {"id": 10, "name": "cup"}]
+        write(tmp_path / "annotations" / f"instances_{split}.json", instances)
         write(tmp_path / "annotations" / f"captions_{split}.json", coco(dict.fromkeys(labels, ("A car.",)), True))
         (tmp_path / split).mkdir()
         for i, name in enumerate(labels):

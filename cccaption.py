@@ -47,7 +47,7 @@ class Settings(ChatSettings):
     preset: Literal["paper", "small"] = "paper"  # the defaults that other flags override
     seed: int = 0  # of every random draw
     min_side: int = 64  # a photo with a shorter side, in pixels, is left out
-    keep_similar: bool = False  # keep photos that look alike but aren't copies, such as pages with one layout
+    keep_similar: bool = False  # keep photos that look alike but aren't copies, such as frames of one scene
 
     generators: tuple[str, ...] = (
         "llava-hf/llava-v1.6-34b-hf",

@@ -70,9 +70,8 @@ def run(study: Study, preset: grpo.Settings) -> None:
 def score(s: grpo.Settings, models: dict[Path, str], examples: list[Example], references: list[Reference]) -> list[str]:
     """Score each caption cut at the token limit of training, and whole. Returns the two views' folder names."""
     cluster, limit = Cluster(), s.max_new_tokens
-    judges = grpo.load(dataclasses.replace(s, beta=0, watch_judges=True), cluster, None, read_prompts(s.judge_prompts))[
-        1
-    ]
+    judging = dataclasses.replace(s, beta=0, watch_judges=True)  # both judges, and no reference
+    _, judges = grpo.load(judging, cluster, None, read_prompts(s.judge_prompts))
     loader, spec = Loader(cluster, s.max_pixels), ModelSpec(s.policy)
     sampling = dataclasses.replace(s, group_size=_SAMPLES, max_new_tokens=_LONGER * limit)
     views = [f"{each}-tokens" for each in (limit, sampling.max_new_tokens)]

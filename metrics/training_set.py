@@ -46,8 +46,9 @@ class TrainingSetWriter:
             raise UserError("--val-out and --out name the same file; give the validation set its own")
         self.folder = out.with_name(f"{out.name}.work")
         self._record = self.folder / "written.json"  # the path of each file written from here, by its digest
-        for path in self._files:
-            check_name(_relative(photos, path.parent), f"the path {str(photos)!r}")
+        self._prefixes = {path: _relative(photos, path.parent) for path in self._files}  # of each file's images
+        for prefix in self._prefixes.values():
+            check_name(prefix, f"the path {str(photos)!r}")
         self._refuse_others_files()
 
     def write(
@@ -125,7 +126,7 @@ class TrainingSetWriter:
 
     def _row(self, each: Labelled, path: Path) -> dict[str, Any]:
         return {
-            "image": Path(_relative(self._photos, path.parent), each.image).as_posix(),
+            "image": Path(self._prefixes[path], each.image).as_posix(),
             "queries": [query.as_fields() | {"generator": generator} for query, generator in each.queries],
             "diversity": round(each.diversity, 5),
             "labels": "model-labelled",

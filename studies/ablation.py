@@ -89,7 +89,7 @@ def run(out: Path, plan: Plan) -> None:
             own = dataclasses.replace(s, out=arm, **ARMS.get(name, {}))
             print(f"Seed {seed}: {name}", flush=True)
             if name != START:
-                grpo.train(own, RULE_JUDGES)  # a finished run is only checked, and refused if its settings changed
+                grpo.train(own, RULE_JUDGES)  # a finished run takes no step, and is refused if its settings changed
             greedy = dataclasses.replace(own, temperature=0.01)
             scores = _scores(own, test, "scores.json") | {"greedy": _scores(greedy, test, "scores-greedy.json")}
             results[name].append(scores | {"curve": _curve(arm)})

@@ -26,7 +26,7 @@ from runtime.chat_models import ChatModels
 from runtime.chat_workers import plan_workers
 from runtime.embeddings import Embed, load_embedder
 from runtime.errors import UserError, user_errors
-from runtime.families import FAMILIES
+from runtime.families import find_family
 from runtime.interviews import hold_interviews, weighing
 from runtime.models import read_config
 from runtime.photos import select_photos
@@ -237,7 +237,7 @@ def _check_models(s: Settings) -> None:
     for model in (*s.generators, s.judge):
         if is_local := not split_endpoint(model):
             plan_workers(model, s)
-        gives_probabilities = is_local and read_config(model).model_type in FAMILIES
+        gives_probabilities = is_local and find_family(read_config(model))
         if s.style == "interview" and model in s.generators and not gives_probabilities:
             raise UserError(f"{model}: an interview needs a local SmolVLM or Qwen-VL model; use --style quiz")
 

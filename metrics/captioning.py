@@ -11,7 +11,7 @@ from runtime.captions import CAPTIONS_FORMAT
 from runtime.chat import Ask
 from runtime.chat_models import ChatModels
 from runtime.errors import UserError
-from runtime.files import write_lines
+from runtime.files import path_from, write_lines
 from runtime.references import Reference
 from runtime.seeds import derive_seed
 
@@ -39,7 +39,8 @@ def caption(s: CaptionSettings) -> None:
         ]
         replies = models.ask(s.model, asks, "Captioning")
     lines = [
-        {"image": _name(each, s.out), "caption": reply.text, "truncated": reply.truncated, "model": s.model}
+        {"image": each.name if each.embedded else path_from(s.out, each.path)}
+        | {"caption": reply.text, "truncated": reply.truncated, "model": s.model}
         | ({"sample": sample} if s.samples > 1 else {})
         | {"format": CAPTIONS_FORMAT}
         for (each, sample), reply in zip(jobs, replies, strict=True)
@@ -75,10 +76,3 @@ def _readable(references: list[Reference], s: CaptionSettings) -> list[Reference
     for problem in problems.values():
         print(f"warning: left out {problem}", file=sys.stderr)
     return [each for each in references if each not in problems]
-
-
-def _name(reference: Reference, out: Path) -> str:
-    """The path from the captions file, as in training data."""
-    if reference.embedded:
-        return reference.name
-    return Path(os.path.relpath(reference.path.parent.resolve() / reference.path.name, out.parent.resolve())).as_posix()

@@ -11,6 +11,7 @@ from metrics.items import Item, as_one, scored, share
 from metrics.scene_graphs import normalise, parse_texts
 from metrics.wordnet import WordNet
 from runtime.captions import Case
+from runtime.chat import Reply
 from runtime.chat_models import ChatModels
 from runtime.embeddings import Embed, load_embedder
 from runtime.extras import import_extra
@@ -117,15 +118,27 @@ def capture(
         replies = [reply for text in own for reply in parsed[text][1]]
         if graphs[0] is None or not truths:
             items.append(scored(case, dict.fromkeys(_SCORES, (0, 0)), replies))
-            continue
-        matches = [match_graphs(graphs[0], truth, wordnet.synonyms, embed) for truth in truths]
-        scores = list(map(capture_scores, matches))
-        ratios = {name: as_one(share([each.get(name) for each in scores])) for name in _SCORES}
-        doubted = set.intersection(*(_weak(c for each in m.values() for c in each.candidates) for m in matches))
-        missed = set.union(*(_weak(m["objects"].references) for m in matches))
-        details = {kind: sorted(getattr(graphs[0], kind)) for kind in WEIGHTS}
-        items.append(scored(case, ratios, replies, doubted=sorted(doubted), missed=sorted(missed), details=details))
+        else:
+            items.append(capture_item(case, graphs[0], truths, wordnet.synonyms, embed, replies))
     return items
+
+
+def capture_item(
+    case: Case,
+    graph: SceneGraph,
+    truths: Sequence[SceneGraph],
+    synonyms: Synonyms,
+    embed: Embed,
+    replies: Sequence[Reply] = (),
+) -> Item:
+    """The scores of a caption whose `graph` is known, averaged over the `truths`."""
+    matches = [match_graphs(graph, truth, synonyms, embed) for truth in truths]
+    scores = list(map(capture_scores, matches))
+    ratios = {name: as_one(share([each.get(name) for each in scores])) for name in _SCORES}
+    doubted = set.intersection(*(_weak(c for each in m.values() for c in each.candidates) for m in matches))
+    missed = set.union(*(_weak(m["objects"].references) for m in matches))
+    details = {kind: sorted(getattr(graph, kind)) for kind in WEIGHTS}
+    return scored(case, ratios, replies, doubted=sorted(doubted), missed=sorted(missed), details=details)
 
 
 def _concepts(graph: SceneGraph) -> dict[str, Sequence[Concept]]:

@@ -27,15 +27,19 @@ def chair(cases: Sequence[Case]) -> list[Item]:
         truth = true_objects(case.reference.objects or (), case.reference.descriptions)
         named = mentions(case.caption.text)
         invented = [words for words, name in named if name not in truth]
-        found = truth & {name for _, name in named}
-        ratios = {
-            "chair_i": (len(invented), len(named)),
-            "chair_s": (float(bool(invented)), 1),
-            "recall": (len(found), len(truth)),
-        }
-        details = {"mentions": [name for _, name in named], "truth": sorted(truth)}
-        items.append(scored(case, ratios, doubted=invented, missed=sorted(truth - found), details=details))
+        classes = [name for _, name in named]
+        missed, details = sorted(truth.difference(classes)), {"mentions": classes, "truth": sorted(truth)}
+        items.append(scored(case, chair_ratios(classes, truth), doubted=invented, missed=missed, details=details))
     return items
+
+
+def chair_ratios(mentioned: Sequence[str], truth: set[str]) -> dict[str, tuple[float, float]]:
+    invented = sum(name not in truth for name in mentioned)
+    return {
+        "chair_i": (invented, len(mentioned)),
+        "chair_s": (float(bool(invented)), 1),
+        "recall": (len(truth.intersection(mentioned)), len(truth)),
+    }
 
 
 def true_objects(labels: Iterable[str], human_captions: Iterable[str]) -> set[str]:

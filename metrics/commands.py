@@ -9,6 +9,7 @@ from metrics.compare import compare_results
 from metrics.evaluation import Evaluation
 from metrics.halfscore import CHECK_PROMPT, halfscore
 from metrics.intervals import OVERALL
+from metrics.matching import match_lengths, matched_table
 from metrics.report import write_evaluation_report
 from metrics.results import RESULT_FORMAT, read_result
 from metrics.scene_graphs import PARSE_PROMPT, is_factual, normalise
@@ -50,19 +51,22 @@ def compare(s: CompareSettings) -> None:
     if (s.out / "summary.json").exists() or (s.out / "config.json").exists():
         raise UserError(f"{s.out} has a report of its own; give --out another folder")
     comparisons = compare_results(results, s.allow_mismatch)
-    tables = list(map(table, comparisons))
+    matches, tables = {each.command: match_lengths(each) for each in comparisons}, []
+    for each in comparisons:
+        tables += [table(each), matched_table(each, own)] if (own := matches[each.command]) else [table(each)]
     figures = {
         each.command: {
             "names": [result.name for result in each.results],
             "summaries": [_named(summary) for summary in each.summaries],
             "differences": [_named(difference) for difference in each.differences],
+            "length_matched": matches[each.command],
             "warnings": each.warnings,
         }
         for each in comparisons
     }
     write_text(s.out / "compare.json", json.dumps({"format": RESULT_FORMAT} | figures, indent=2, default=vars) + "\n")
     write_text(s.out / "compare.md", "\n".join(each.markdown() for each in tables))
-    write_evaluation_report(s.out, comparisons, max(0, s.report_images))
+    write_evaluation_report(s.out, comparisons, tables, max(0, s.report_images))
     print("\n\n".join(each.text() for each in tables))
     print(f"Markdown: {s.out / 'compare.md'}\nReport: {s.out / 'report.html'}")
 

@@ -65,14 +65,15 @@ class Evaluation:
         if prompts:  # a model was asked
             judge |= {"prompts": _digest(prompts), "context": s.context, "constrain": s.constrain}
         name = self._name or " and ".join(value for key, value in judge.items() if key.endswith("_judge"))
-        data = _digest(sorted(map(_content, self.references), key=lambda content: content[:2]))
+        data = digest_references(self.references)
         result = Result(s.out, self._command, name, judge, data, items, dict(+self.left_out))
         with writing(s.out):
             write_result(result)
         write_thumbnails(result, self.references, s.report_images)
         alone = comparison([result])
-        write_evaluation_report(s.out, [alone], s.report_images)
-        print(f"{table(alone).text()}\nReport: {s.out / 'report.html'}")
+        figures = table(alone)
+        write_evaluation_report(s.out, [alone], [figures], s.report_images)
+        print(f"{figures.text()}\nReport: {s.out / 'report.html'}")
 
 
 @contextmanager
@@ -107,13 +108,17 @@ def require_images(references: Sequence[Reference], remedy: str = "") -> None:
         raise UserError(list_problems(list(problems.values())) + remedy)
 
 
-def require_gpu(s: Any, large_models: Sequence[str], model: str) -> None:
+def require_gpu(s: Any, large_models: Sequence[str], model: str, flag_prefix: str = "") -> None:
     """Refuse a default that would download gigabytes and then crawl. Naming an engine overrides this."""
     if not split_endpoint(model) and model in large_models and not s.engine and not visible_gpus():
         raise UserError(
             f"{model} needs a GPU, and this machine has none. Use --preset small, or name another model or an "
-            "endpoint (NAME@URL). To run it on the CPU all the same, add --engine transformers"
+            f"endpoint (NAME@URL). To run it on the CPU all the same, add --{flag_prefix}engine transformers"
         )
+
+
+def digest_references(references: Sequence[Reference]) -> str:
+    return _digest(sorted(map(_content, references), key=lambda content: content[:2]))
 
 
 def _content(reference: Reference) -> list[Any]:

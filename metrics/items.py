@@ -62,3 +62,9 @@ def as_one(ratio: tuple[float, float]) -> tuple[float, float]:
 def count_words(text: str) -> int:
     """Words, unlike tokens, compare across models. A Chinese or Japanese character counts as one."""
     return len(_WORD.findall(text))
+
+
+def first_words(text: str, count: int) -> str:
+    """The text up to where the word after these begins."""
+    starts = [word.start() for word in _WORD.finditer(text)]
+    return text[: starts[count]].rstrip() if count < len(starts) else text

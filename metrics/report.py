@@ -16,7 +16,7 @@ from metrics.compare import Comparison
 from metrics.items import Item
 from metrics.plots import trade_offs, training_curves
 from metrics.results import Result, shown_images
-from metrics.tables import table
+from metrics.tables import Table
 from runtime.errors import UserError
 from runtime.files import read_json, read_lines, write_bytes, write_text
 from runtime.images import load_image
@@ -74,7 +74,9 @@ def write_training_report(folder: Path) -> None:
     )
 
 
-def write_evaluation_report(folder: Path, comparisons: Sequence[Comparison], most_images: int) -> None:
+def write_evaluation_report(
+    folder: Path, comparisons: Sequence[Comparison], tables: Sequence[Table], most_images: int
+) -> None:
     """The page of one result, or of several side by side."""
     results = [result for each in comparisons for result in each.results]
     findings = defaultdict[tuple[str, str], dict[tuple[str, str, str | None], list[Item]]](dict)
@@ -100,7 +102,7 @@ def write_evaluation_report(folder: Path, comparisons: Sequence[Comparison], mos
         title=" · ".join(dict.fromkeys(result.name for result in results)),
         lead="Marked text is what the metric doubts. A judge can be wrong, so check it against the picture.",
         figure=plot and ("Correctness against coverage", plot),
-        tables=list(map(table, comparisons)),
+        tables=tables,
         sections={f"{len(cards):,} of {len(findings):,} images": cards},
         settings={
             f"{each.command} {key}": value for each in comparisons for key, value in each.results[0].judge.items()

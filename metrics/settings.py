@@ -17,7 +17,8 @@ from runtime.settings import parse_flags
 LARGE_JUDGE = "Qwen/Qwen3-VL-32B-Instruct"
 SENTENCES = "sentences"  # in place of a splitter model
 
-_SMALL_READER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL_READER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _SMALL_VIEWER = "HuggingFaceTB/SmolVLM-500M-Instruct"
 
 
@@ -137,7 +138,7 @@ class JudgesSettings(ResultSettings):
 
 @dataclass(frozen=True)
 class CompareSettings:
-    """Results side by side, with paired intervals on their differences from the first."""
+    """Results side by side, with paired intervals on their differences from the first, also at matched length."""
 
     results: tyro.conf.Positional[tuple[Path, ...]] = tyro.MISSING  # result folders; each command gets a table
     out: Path = Path("runs/compare")  # folder for compare.md, compare.json and report.html
@@ -147,11 +148,11 @@ class CompareSettings:
 
 _COMMANDS: dict[str, tuple[Any, dict[str, Any]]] = {  # each one's settings, and what `small` changes
     "caption": (CaptionSettings, {}),
-    "prism": (PrismSettings, {"judge": _SMALL_READER, "style": "cloze"}),
+    "prism": (PrismSettings, {"judge": SMALL_READER, "style": "cloze"}),
     "hallucination": (HallucinationSettings, {"judge": _SMALL_VIEWER, "splitter": SENTENCES}),
     "arena": (ArenaSettings, {"judge": _SMALL_VIEWER}),
-    "capture": (CaptureSettings, {"parser": _SMALL_READER, "embedder": "sentence-transformers/all-MiniLM-L6-v2"}),
-    "halfscore": (HalfscoreSettings, {"judge": _SMALL_READER, "max_new_tokens": 768}),
+    "capture": (CaptureSettings, {"parser": SMALL_READER, "embedder": SMALL_EMBEDDER}),
+    "halfscore": (HalfscoreSettings, {"judge": SMALL_READER, "max_new_tokens": 768}),
     "chair": (ScoreSettings, {}),
     "judges": (JudgesSettings, {}),
     "compare": (CompareSettings, {}),

@@ -7,7 +7,7 @@ from typing import Any
 from metrics.compare import Comparison
 from metrics.intervals import OVERALL, Estimate
 
-_FEW_IMAGES = 30
+FEW_IMAGES = 30
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#@!]|(?<![^\W_])_|_(?![^\W_])|(?<=\w):(?=/)|(?<=www)\.")
 _OURS = re.compile(r"[-+\d., \[\]n=*]*")  # a cell of figures, which needs no escapes
 
@@ -43,7 +43,7 @@ def table(comparison: Comparison) -> Table:
         blank = [""] * len(comparison.differences)
         lines = [
             [name, *(_score(name, each) for each in own)]
-            + [_difference(name, each[dataset].get(name)) for each in comparison.differences]
+            + [difference_cell(name, each[dataset].get(name)) for each in comparison.differences]
             for name in sorted(names, key=lambda name: (name == "length", name if "/" in name else ""))
         ]
         lines.append(["images", *(f"{each['images']:,}" for each in own), *blank])
@@ -57,9 +57,9 @@ def table(comparison: Comparison) -> Table:
     notes += ["Differences are paired; a star marks one whose interval excludes 0."] * bool(comparison.differences)
     sizes = [size for each in summaries for own in each.values() for size in own["scored_images"].items()]
     sizes += [(name, d.images) for each in comparison.differences for own in each.values() for name, d in own.items()]
-    if few := dict.fromkeys(name for name, images in sizes if 0 < images < _FEW_IMAGES):
+    if few := dict.fromkeys(name for name, images in sizes if 0 < images < FEW_IMAGES):
         which = "" if few.keys() == dict(sizes).keys() else f" of {', '.join(few)}"
-        notes.append(f"With under {_FEW_IMAGES} scored images, the intervals{which} are too narrow to rely on.")
+        notes.append(f"With under {FEW_IMAGES} scored images, the intervals{which} are too narrow to rely on.")
     for result, summary in zip(results, summaries, strict=True):
         notes += [f"{result.name}: left out {count:,} {reason}." for reason, count in result.left_out.items()]
         reasons = summary[OVERALL]["unparsed_reasons"]
@@ -71,17 +71,17 @@ def _score(name: str, summary: dict[str, Any]) -> str:
     if name not in summary["intervals"]:
         return "-"
     score = Estimate(summary[name], summary["intervals"][name], summary["scored_images"][name])
-    return f"{_figures(name, score, '')} n={summary['counts'][name]:,}"
+    return f"{figures_cell(name, score)} n={summary['counts'][name]:,}"
 
 
-def _difference(name: str, difference: Estimate | None) -> str:
+def difference_cell(name: str, difference: Estimate | None) -> str:
     if difference is None:
         return "-"
     low, high = difference.interval or (0, 0)
-    return _figures(name, difference, "+") + " *" * (low > 1e-12 or high < -1e-12)
+    return figures_cell(name, difference, "+") + " *" * (low > 1e-12 or high < -1e-12)
 
 
-def _figures(name: str, estimate: Estimate, sign: str) -> str:
+def figures_cell(name: str, estimate: Estimate, sign: str = "") -> str:
     if estimate.value is None:
         return "-"
     scale = 1 if name == "length" else 100

@@ -51,6 +51,12 @@ def read_benchmarks(
     return list(reader.references.values()), reader.left_out
 
 
+def read_coco(folder: Path, split: str, *kinds: str) -> list[Reference]:
+    """A split of COCO's own folder, with its annotations of these `kinds`: captions or instances."""
+    files = [folder / "annotations" / f"{kind}_{split}.json" for kind in kinds]
+    return read_benchmarks(files, folder, image_root=folder / split)[0]
+
+
 def image_problems(references: Sequence[Reference]) -> dict[Reference, str]:
     """Decode every image, so that a bad one is found before a model is loaded."""
 
@@ -228,7 +234,8 @@ class _Reader:
                 with at(f"image {number}"):
                     name = parse_text(image["file_name"], '"file_name"')
                     reference = self._reference(name, f"{self._file}: image {number}", root / name, "COCO")
-                    reference.aliases.add(str(image["id"]))
+                    reference.coco_id = str(image["id"])
+                    reference.aliases.add(reference.coco_id)
                     reference.objects = reference.objects or (set() if labelled else reference.objects)
                     images[image["id"]] = reference
             for number, annotation in enumerate(annotations, 1):
@@ -250,8 +257,12 @@ class _Reader:
         places = (self._root / folder / name for folder in ("VG_100K", "VG_100K_2"))
         path = next((place for place in places if os.path.exists(place)), None)
         reference = self._reference(name, record.place, path, _GENOME)
+        if "coco_id" in fields:
+            reference.coco_id = (
+                parse_text(fields["coco_id"], '"coco_id"') if fields["coco_id"] else reference.coco_id or ""
+            )
         # A bare id may be COCO's too. Where the two name different images, a caption that uses it is refused.
-        reference.aliases |= {number} | ({str(coco), f"{coco:0>12}.jpg"} if (coco := fields.get("coco_id")) else set())
+        reference.aliases |= {number} | ({coco, f"{coco:0>12}.jpg"} if (coco := reference.coco_id) else set())
         if phrases := _words(region["phrase"] for region in fields.get("regions") or []):
             reference.descriptions.append(" ".join(f"{phrase.rstrip('.')}." for phrase in phrases))
         if fields.keys() & {"objects", "attributes", "relationships"}:

@@ -12,7 +12,7 @@ import transformers
 from runtime.chat import TOO_LONG, Ask, Backend, ChatSettings, Reply
 from runtime.engine import Engine
 from runtime.errors import UserError
-from runtime.families import FAMILIES, Family
+from runtime.families import Family, find_family
 from runtime.models import ModelSpec, Prompt, read_config
 from runtime.pictures import load_picture
 
@@ -35,7 +35,7 @@ class LocalBackend(Backend):
         if not (self._processor.chat_template or self._config.is_encoder_decoder):
             raise UserError(f"{name} has no chat template; use an instruction-tuned model")
 
-        family = FAMILIES.get(self._config.model_type, Family())
+        family = find_family(self._config) or Family()
         self._image_options = family.image_options(
             getattr(self._processor, "image_processor", None), settings.max_pixels
         )

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from torch import Tensor
 
 from runtime.chat import TOO_LONG, Ask, ChatSettings, Reply
@@ -13,7 +12,7 @@ from runtime.chat_local import LocalBackend
 from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.extras import import_extra
-from runtime.models import ModelSpec
+from runtime.models import ModelSpec, load_weights
 from runtime.seeds import random_stream
 from runtime.transformers_engine import TransformersEngine
 
@@ -24,20 +23,12 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 class TransformersBackend(LocalBackend):
     def __init__(self, name: str, settings: ChatSettings) -> None:
         super().__init__(name, settings)
-        transformers.utils.logging.disable_progress_bar()
         loader = transformers.AutoModelForImageTextToText if self._sees else transformers.AutoModelForCausalLM
         if self._config.is_encoder_decoder:
             loader = transformers.AutoModelForSeq2SeqLM
         # With several visible GPUs, the layers are spread over them.
         place = {"device_map": "auto"} if torch.cuda.is_available() else {}
-        try:
-            self._model, found = loader.from_pretrained(
-                name, dtype=self._dtype, use_safetensors=True, output_loading_info=True, **place
-            )
-        except (OSError, SafetensorError, ValueError) as error:
-            raise UserError(f"{name}: can't load it as a chat model with safetensors weights. {error}") from error
-        if missing := sorted(found["missing_keys"]):  # transformers would fill them with random numbers
-            raise UserError(f"{name}: its files lack {len(missing)} weights, such as {missing[0]}; fetch it again")
+        self._model = load_weights(loader, name, dtype=self._dtype, **place)
 
         own = self._model.generation_config
         ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]

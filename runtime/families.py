@@ -67,4 +67,25 @@ class _SmolVLM(Family):
         return {"do_image_splitting": tiles_across > 1, "size": {"longest_edge": tiles_across * tile}}
 
 
-FAMILIES: dict[str, Family] = {"qwen3_vl": _QwenVL(), "qwen2_5_vl": _QwenVL(), "idefics3": _SmolVLM()}
+class _Llava(Family):
+    vision_modules = ("vision_tower", "multi_modal_projector")
+    placeholders = ("<image>",)
+    pixel_inputs = ("pixel_values",)
+
+    def join_features(self, outputs: list[Any]) -> Any:
+        return SimpleNamespace(pooler_output=[output.pooler_output[0] for output in outputs])
+
+
+# By model type. Models of one type whose encoders differ, as LLaVA's do, are listed with the encoder's type.
+FAMILIES: dict[str, Family] = {
+    "qwen3_vl": _QwenVL(),
+    "qwen2_5_vl": _QwenVL(),
+    "idefics3": _SmolVLM(),
+    "llava with siglip_vision_model": _Llava(),
+}
+
+
+def find_family(config: Any) -> Family | None:
+    """None for a text model, and for one that sees but isn't listed."""
+    encoder = getattr(getattr(config, "vision_config", None), "model_type", "")
+    return FAMILIES.get(f"{config.model_type} with {encoder}") or FAMILIES.get(config.model_type)

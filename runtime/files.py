@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
 from safetensors import SafetensorError
 
 from runtime.errors import UserError
@@ -45,6 +46,22 @@ def replacing(path: Path) -> Iterator[Path]:
         _delete(scratch)
 
 
+@contextmanager
+def locked(lock: Path, subject: Path) -> Iterator[None]:
+    """Keep other commands away from `subject`."""
+    guard = filelock.FileLock(lock)
+    with writing(subject):
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            guard.acquire(timeout=3)  # the ranks of a killed run need a moment to go
+        except filelock.Timeout:
+            raise UserError(f"{subject} is in use by another run; wait for it, or use another --out") from None
+    try:
+        yield
+    finally:
+        guard.release()
+
+
 def remove_folder(path: Path) -> None:
     """Rename it first, so that a half-deleted folder is never taken for a whole one."""
     doomed = path.with_name(f".{path.name}.old.partial")
@@ -56,6 +73,11 @@ def remove_leftovers(folder: Path) -> None:
     """Delete what a killed process was writing or deleting in `folder`."""
     for path in folder.glob(".*.partial"):
         _delete(path)
+
+
+def path_from(file: Path, image: Path) -> str:
+    """The way to `image` from the folder of `file`, as data files give it. A linked image keeps its own name."""
+    return Path(os.path.relpath(image.parent.resolve() / image.name, file.parent.resolve())).as_posix()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from runtime.errors import UserError
-from runtime.families import FAMILIES, Family
+from runtime.families import FAMILIES, Family, find_family
 from runtime.pictures import Picture
 
 _SLOT = "CCCAPTION-TEXT"  # marks where a chat template puts the user's text
@@ -35,6 +35,23 @@ def read_config(name: str) -> Any:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(f"{name}: can't load this model; check its name or folder. {error}") from error
+
+
+def load_weights(loader: Any, name: str, **options: Any) -> Any:
+    """`loader.from_pretrained`, from safetensors alone. transformers would fill missing weights with random numbers."""
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        model, found = loader.from_pretrained(name, use_safetensors=True, output_loading_info=True, **options)
+    except (OSError, SafetensorError, ValueError) as error:
+        raise UserError(f"{name}: can't load its weights, which must be safetensors. {error}") from error
+    if missing := sorted(found["missing_keys"]):
+        raise UserError(f"{name}: its files lack {len(missing)} weights, such as {missing[0]}; fetch it again")
+    return model
+
+
+def has_full_attention(config: Any) -> bool:
+    """Packing needs every layer to obey one attention mask."""
+    return set(getattr(config, "layer_types", None) or ["full_attention"]) == {"full_attention"}
 
 
 class ModelSpec:
@@ -68,17 +85,8 @@ class ModelSpec:
         self._templates: dict[bool, tuple[str, str, str, str]] = {}
 
     def load(self, dtype: torch.dtype) -> nn.Module:
-        """The model with its weights, on the CPU and with dropout off. Only safetensors are read."""
-        transformers.utils.logging.disable_progress_bar()
-        try:
-            model, found = self._auto_class().from_pretrained(
-                self.name, dtype=dtype, attn_implementation="sdpa", use_safetensors=True, output_loading_info=True
-            )
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"{self.name}: can't load its weights, which must be safetensors. {error}") from error
-        if missing := sorted(found["missing_keys"]):
-            raise UserError(f"{self.name}: its files lack {len(missing)} weights, such as {missing[0]}; fetch it again")
-        return model
+        """The model with its weights, on the CPU and with dropout off."""
+        return load_weights(self._auto_class(), self.name, dtype=dtype, attn_implementation="sdpa")
 
     def count_parameters(self) -> int:
         with torch.device("meta"):
@@ -165,11 +173,9 @@ class ModelSpec:
 
 
 def _family(name: str, config: Any) -> Family:
-    if config.model_type in FAMILIES:
-        return FAMILIES[config.model_type]
-    # Packing needs every layer to obey one attention mask.
-    layer_types = set(getattr(config, "layer_types", None) or ["full_attention"])
-    if hasattr(config, "vision_config") or layer_types != {"full_attention"}:
+    if family := find_family(config):
+        return family
+    if hasattr(config, "vision_config") or not has_full_attention(config):
         raise UserError(
             f"{name}: its type, {config.model_type}, isn't supported; use one of {', '.join(FAMILIES)}, "
             "or a text model with full attention"

@@ -28,7 +28,8 @@ class _Root(nn.Module):
 class Policy:
     """fp32 master weights that compute in `dtype`. One that isn't `trainable` serves as the reference.
 
-    Once sharded, all ranks must call the same methods in the same order.
+    `train_only` names a module of the base model, and freezes the rest. Once sharded, all ranks must call the same
+    methods in the same order.
     """
 
     def __init__(
@@ -39,10 +40,13 @@ class Policy:
         *,
         trainable: bool = True,
         freeze_vision: bool = False,
+        train_only: str | None = None,
         activation_checkpointing: bool = False,
     ) -> None:
         self.spec, self.cluster = spec, cluster
         self.model: Any = spec.load(torch.float32 if trainable else dtype).requires_grad_(trainable)
+        if train_only:
+            getattr(self.model.requires_grad_(False).base_model, train_only).requires_grad_(True)
         if freeze_vision:
             for name in spec.family.vision_modules:
                 getattr(self.model.base_model, name).requires_grad_(False)

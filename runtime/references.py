@@ -52,6 +52,7 @@ class Reference:
     place: str  # for messages
     embedded: bool = False  # then `path` is a temporary copy, named by its SHA-256
     aliases: set[str] = field(default_factory=set)  # what else a caption may call it: an id, a row's index
+    coco_id: str | None = None  # empty if Visual Genome says that it has none
     questions: list[Query | OpenQuestion] = field(default_factory=list)
     descriptions: list[str] = field(default_factory=list)
     by_model: bool = False  # the descriptions name a model as their author, so they are no guide for a judge
@@ -62,7 +63,7 @@ class Reference:
 
 
 @contextmanager
-def at(place: str) -> Iterator[None]:
+def at(place: str, formats: str = "docs/evaluation.md") -> Iterator[None]:
     """Say where a problem lies, including one of a published format's fields being absent or of another type."""
     try:
         yield
@@ -70,7 +71,7 @@ def at(place: str) -> Iterator[None]:
         raise UserError(f"{place}: {error}") from None
     except (AttributeError, IndexError, KeyError, TypeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else f"a field has the wrong type ({error})"
-        raise UserError(f"{place}: {cause}; docs/evaluation.md gives the formats") from None
+        raise UserError(f"{place}: {cause}; {formats} gives the formats") from None
 
 
 def list_problems(problems: list[str]) -> str:

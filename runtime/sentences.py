@@ -63,6 +63,11 @@ def split_sentences(text: str) -> list[str]:
     return list(distinct.values())
 
 
+def sentences_as_written(text: str) -> list[str]:
+    """The text cut where its sentences end, with nothing dropped but line breaks and extra spaces."""
+    return [part.strip() for line in text.splitlines() for part in _sentences(" ".join(line.split())) if part.strip()]
+
+
 def _content(text: str) -> str:
     """Letters, digits and pictographs. A change of case or punctuation doesn't make a repeat new."""
     return "".join(each for each in text.casefold() if each.isalnum() or unicodedata.category(each) == "So")

@@ -18,17 +18,17 @@ from judges import Judges
 from rewards import Group, mean_score, score_groups
 from runtime.cluster import Cluster
 from runtime.data import load_dataset
-from runtime.errors import UserError, user_errors
+from runtime.errors import user_errors
 from runtime.files import read_json, read_lines, write_text
 from runtime.loader import Loader
 from runtime.sentences import split_sentences
 from studies import world
 from studies.ablation_report import START, UNIFORM, write_report
 from studies.captioning import sample_groups
+from studies.folders import STUDY_FORMAT, claimed
 from studies.rule_judges import RULE_JUDGES
 from studies.start import supervised_start
 
-STUDY_FORMAT = 1
 ARMS: dict[str, dict[str, Any]] = {
     "completeness only": {"alpha": 1.0},
     "correctness only": {"alpha": 0.0},
@@ -70,7 +70,6 @@ QUICK = Plan(seeds=1, start_steps=4, steps=1, training_scenes=4, validation_scen
 
 
 def run(out: Path, plan: Plan) -> None:
-    _claim(out, plan)
     scenes = out / "scenes"
     test = world.write_scenes(scenes, "test", plan.test_scenes)
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in (START, *ARMS)}
@@ -136,16 +135,6 @@ def _curve(arm: Path) -> list[dict[str, float]]:
     ]
 
 
-def _claim(out: Path, plan: Plan) -> None:
-    path, record = out / "study.json", {"format": STUDY_FORMAT, "study": "ablation", **vars(plan)}
-    if not path.exists():
-        if out.is_dir() and any(not each.name.startswith(".") for each in out.iterdir()):
-            raise UserError(f"{out} holds other files; give --out a folder of its own")
-        write_text(path, json.dumps(record) + "\n")
-    elif read_json(path) != record:
-        raise UserError(f"{path} is of another study, or one of another size (--quick); use another --out")
-
-
 def main(out: Path = Path("runs/ablation"), quick: bool = False) -> None:
     """Run the paper's reward ablation on drawn scenes.
 
@@ -153,8 +142,9 @@ def main(out: Path = Path("runs/ablation"), quick: bool = False) -> None:
         out: the same command resumes in this folder.
         quick: a few steps of each arm, to try the pipeline. The figures mean nothing.
     """
-    with user_errors():
-        run(out, QUICK if quick else Plan())
+    plan = QUICK if quick else Plan()
+    with user_errors(), claimed(out, "ablation", vars(plan)):
+        run(out, plan)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from numpy.typing import ArrayLike
 
 from metrics.plots import as_png
 from metrics.tables import Table
-from runtime.extras import import_extra
 from runtime.files import write_bytes, write_text
+from studies.seeds import with_interval
 
 START = "no RL"
 UNIFORM = ", no dynamic sampling"  # ends the name of an arm's twin
@@ -32,16 +31,6 @@ def calls_to_reach(curve: Curve, completeness: float) -> float:
     first = next(i for i, point in enumerate(curve) if point["completeness"] >= completeness)
     ends = curve[max(0, first - 1) : first + 1]
     return float(np.interp(completeness, _values(ends, "completeness"), _values(ends, "queries_asked")))
-
-
-def with_interval(differences: ArrayLike, digits: int = 1) -> str:
-    """The mean over seeds and Student's 95% interval, which needs two of them."""
-    values = np.asarray(differences)
-    mean, n = values.mean(), len(values)
-    if n < 2:
-        return f"{mean:+.{digits}f}"
-    half = import_extra("scipy.stats").t.ppf(0.975, n - 1) * values.std(ddof=1) / n**0.5
-    return f"{mean:+.{digits}f} [{mean - half:+.{digits}f}, {mean + half:+.{digits}f}]"
 
 
 def _values(seeds: list[dict[str, Any]], key: str) -> np.ndarray:

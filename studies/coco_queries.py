@@ -1,7 +1,6 @@
 """Make a training file from COCO's instance labels, for trials on real photos without a query generator."""
 
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import tyro
 from runtime.benchmarks import read_benchmarks
 from runtime.data import Example, Query
 from runtime.errors import UserError, user_errors
-from runtime.files import read_json, write_lines
+from runtime.files import path_from, read_json, write_lines
 from runtime.references import Reference
 from runtime.seeds import random_stream
 
@@ -40,7 +39,7 @@ def label_examples(references: Sequence[Reference], instances: Path) -> list[Exa
 def write_examples(out: Path, examples: Sequence[Example]) -> None:
     """Photos with no label have no query, and are left out."""
     rows = [
-        {"image": os.path.relpath(each.image, out.parent.resolve()), "queries": [q.as_fields() for q in each.queries]}
+        {"image": path_from(out, each.image), "queries": [q.as_fields() for q in each.queries]}
         for each in examples
         if each.queries
     ]

@@ -20,7 +20,7 @@ from metrics.report import write_thumbnails
 from metrics.results import Result, read_result, write_result
 from metrics.settings import CompareSettings
 from rewards import Group, score_groups
-from runtime.benchmarks import read_benchmarks
+from runtime.benchmarks import read_coco
 from runtime.captions import Caption, Case
 from runtime.cluster import Cluster
 from runtime.data import Example
@@ -93,10 +93,11 @@ def score(s: grpo.Settings, models: dict[Path, str], examples: list[Example], re
 
 
 def _read(coco: Path, split: str) -> list[tuple[Example, Reference]]:
-    files = [coco / "annotations" / f"{kind}_{split}.json" for kind in ("instances", "captions")]
-    references = read_benchmarks(files, coco, image_root=coco / split)[0]
+    references = read_coco(coco, split, "instances", "captions")
     require_images(references)
-    return list(zip(label_examples(references, files[0]), references, strict=True))
+    return list(
+        zip(label_examples(references, coco / "annotations" / f"instances_{split}.json"), references, strict=True)
+    )
 
 
 def _cut(group: Group, limit: int, spec: ModelSpec) -> Group:

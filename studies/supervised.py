@@ -8,39 +8,57 @@ from transformers import get_cosine_schedule_with_warmup
 
 from grpo import token_logprobs
 from runtime.checkpoints import checkpoint_step, export_model, list_checkpoints, load_checkpoint, save_checkpoint
+from runtime.files import append_lines, read_lines, remove_folder, write_lines
 from runtime.models import Prompt
 from runtime.packing import Continuation
 from runtime.policy import Policy
 
-_MICRO_BATCH_TOKENS = 4096
-_SAVE_EVERY = 200
+Pairs = Sequence[tuple[Prompt, str]]  # each with its caption
 
 
 def finetune(
-    policy: Policy, batch: Callable[[int], Sequence[tuple[Prompt, str]]], steps: int, lr: float, out: Path
+    policy: Policy,
+    batch: Callable[[int], Pairs],
+    steps: int,
+    lr: float,
+    out: Path,
+    save_every: int = 200,
+    micro_batch_tokens: int = 4096,
 ) -> None:
-    """Train up to `steps`, or resume, and write `out`/final. `batch(step)` gives this rank's prompts and captions."""
-    spec, cluster = policy.spec, policy.cluster
+    """Train for `steps`, or resume, and leave `out`/final and loss.jsonl. `batch(step)` gives this rank's share."""
+    cluster, log = policy.cluster, out / "loss.jsonl"
     optimizer = torch.optim.AdamW(policy.trained_parameters().values(), lr, fused=True)
     (factor,) = get_cosine_schedule_with_warmup(optimizer, steps // 10, steps + 1).lr_lambdas
     done = 0
     for checkpoint in list_checkpoints(out)[-1:]:
-        load_checkpoint(checkpoint, policy, optimizer)
         done = checkpoint_step(checkpoint)
+        load_checkpoint(checkpoint, policy, optimizer)
+    cluster.on_main(lambda: write_lines(log, read_lines(log)[:done]))
 
     for step in cluster.progress(range(done + 1, steps + 1), "Supervised training", done):
-        pairs = batch(step)
-        contexts = spec.encode([prompt for prompt, _ in pairs])
-        captions = spec.encode_text([caption for _, caption in pairs])
-        targets = [
-            Continuation(prompt.picture, context, [*tokens, spec.tokenizer.eos_token_id])
-            for (prompt, _), context, tokens in zip(pairs, contexts, captions, strict=True)
-        ]
-        total = sum(cluster.gather([len(target.tokens) for target in targets]))
-        for micro_batch in policy.micro_batches(targets, _MICRO_BATCH_TOKENS):
-            policy.backward(-policy(micro_batch, token_logprobs).sum() / total)
-        optimizer.param_groups[0]["lr"] = lr * factor(step)
-        policy.step(optimizer, max_grad_norm=1.0)
-        if step % _SAVE_EVERY == 0:
+        loss = _backward(policy, batch(step), micro_batch_tokens)
+        rate = optimizer.param_groups[0]["lr"] = lr * factor(step)
+        grad_norm = policy.step(optimizer, max_grad_norm=1.0)
+        if cluster.is_main:
+            append_lines(log, [{"step": step, "loss": loss, "lr": rate, "grad_norm": grad_norm}])
+        if step % save_every == 0 and step < steps:
             save_checkpoint(out, step, policy, optimizer, {}, keep=1)
     export_model(out / "final", policy)
+    cluster.on_main(lambda: remove_folder(out / "checkpoints") if list_checkpoints(out) else None)
+
+
+def _backward(policy: Policy, pairs: Pairs, micro_batch_tokens: int) -> float:
+    """The mean loss over all ranks' caption tokens, the end tokens included, whose gradient is added."""
+    spec, cluster = policy.spec, policy.cluster
+    contexts = spec.encode([prompt for prompt, _ in pairs])
+    captions = spec.encode_text([caption for _, caption in pairs])
+    targets = [
+        Continuation(prompt.picture, context, [*tokens, spec.tokenizer.eos_token_id])
+        for (prompt, _), context, tokens in zip(pairs, contexts, captions, strict=True)
+    ]
+    total, losses = sum(cluster.gather([len(target.tokens) for target in targets])), []
+    for micro_batch in policy.micro_batches(targets, micro_batch_tokens):
+        loss = -policy(micro_batch, token_logprobs).sum() / total
+        policy.backward(loss)
+        losses.append(loss.item())
+    return sum(cluster.gather(losses))

@@ -1,0 +1,115 @@
+"""The caption-length study: train one captioner on each source of captions, and score all three on unseen images."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from metrics.evaluation import digest_references
+from metrics.results import Result, write_result
+from runtime.captions import CAPTIONS_FORMAT, Caption, Case
+from runtime.cluster import Cluster
+from runtime.errors import user_errors
+from runtime.files import path_from, write_lines
+from runtime.launch import is_first_process, launch
+from runtime.settings import parse_flags
+from studies.folders import claimed
+from studies.length.corpus import SOURCES, is_saved, load_corpus
+from studies.length.drawn import DrawnWay
+from studies.length.generation import CONSTRAINED, UNCONSTRAINED, constrain, write_captions
+from studies.length.outcome import Outcome
+from studies.length.photos import PhotoWay
+from studies.length.report import write_report
+from studies.length.settings import PRESETS, DrawnSettings, PublishedSettings, Settings, StandInSettings
+from studies.length.training import train_stage
+from studies.length.ways import Way
+
+_HELP = (
+    "Does length or synthetic origin drive hallucination? With --data the preset is paper, and without it drawn. "
+    "The flags shown follow --preset: try --preset drawn --help, which has --quick."
+)
+
+
+def train(s: Settings, way: Way) -> None:
+    """All ranks run this. It passes over whatever is finished."""
+    cluster = Cluster()
+    for seed in range(s.seeds):
+        data, start = way.data_folder(seed), s.out / f"seed-{seed}" / "stage-1"
+        if cluster.is_main and not is_saved(data):
+            way.make_corpus(seed).save(data)
+        cluster.wait()
+        corpus = load_corpus(data)
+        cluster.print(f"Seed {seed}: {len(corpus.images):,} matched images, and {len(corpus.test):,} to test on")
+        way.stage_one(cluster, corpus, seed, start)
+        for source in SOURCES:
+            train_stage(s, cluster, start / "final", corpus, source, start.with_name(source), seed)
+
+
+def evaluate(s: Settings, way: Way) -> Outcome:
+    """Caption the test images, score the captions, and keep each arm's in the forms that `eval.py` reads."""
+    corpora = [load_corpus(way.data_folder(seed)) for seed in range(s.seeds)]
+    cases: dict[tuple[str, str, int], list[Case]] = {}
+    for seed, corpus in enumerate(corpora):
+        folder, images = s.out / f"seed-{seed}", [each.path for each in corpus.test]
+        whole = {
+            source: write_captions(str(folder / source / "final"), images, s.max_new_tokens, folder / source)
+            for source in SOURCES
+        }
+        for view, captions in {CONSTRAINED: constrain(whole), UNCONSTRAINED: whole}.items():
+            for source, own in captions.items():
+                _save_captions(folder / source / view / "captions.jsonl", own)
+                own = [dataclasses.replace(each, sample=str(seed)) for each in own]
+                cases[source, view, seed] = list(map(Case, own, corpus.test))
+
+    scores, judge = way.score(list(cases.values()))
+    outcome, data = (
+        Outcome(way.label, corpora, dict(zip(cases, scores, strict=True))),
+        digest_references(corpora[0].test),
+    )
+    for (source, view, seed), own in outcome.scores.items():
+        for metric, items in own.items():
+            folder = s.out / f"seed-{seed}" / source / view / metric
+            write_result(Result(folder, metric, f"{source}, {view}", judge, data, items, {}))
+    return outcome
+
+
+def _save_captions(path: Path, captions: list[Caption]) -> None:
+    rows = [
+        {"image": path_from(path, Path(each.image)), "caption": each.text, "truncated": each.truncated}
+        | {"format": CAPTIONS_FORMAT}
+        for each in captions
+    ]
+    write_lines(path, rows)
+
+
+def _defaults(preset: str | None, has_data: bool) -> Settings:
+    return PRESETS.get(preset or "", PRESETS["paper" if has_data else "drawn"])
+
+
+def main() -> None:
+    with user_errors():
+        s, way = choose_way(parse_flags(_defaults, _HELP))
+
+        def run_ranks() -> None:
+            launch(lambda: train(s, way), way.processes, lambda: "The same command resumes.")
+
+        if not is_first_process():
+            return run_ranks()
+        under_launcher = "RANK" in os.environ
+        way.check()
+        with claimed(s.out, "length", s.experiment(), begun=is_saved(way.data_folder(0)) or isinstance(way, DrawnWay)):
+            run_ranks()
+            if under_launcher:  # whose other ranks hold their GPUs, and whose variables would mislead the judges' vLLM
+                print("Training is done. To score it, run the same command without the launcher.")
+            else:
+                print(write_report(s.out, evaluate(s, way), s.preset))
+
+
+def choose_way(s: Settings) -> tuple[Settings, Way]:
+    if isinstance(s, DrawnSettings):
+        return s.sized(), DrawnWay(s.sized())
+    assert isinstance(s, PublishedSettings | StandInSettings)
+    return s, PhotoWay(s)
+
+
+if __name__ == "__main__":
+    main()

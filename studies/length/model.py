@@ -1,0 +1,74 @@
+"""The study's captioner, from transformers' parts: a SigLIP encoder, a new two-layer MLP and a language model."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from runtime.errors import UserError
+from runtime.files import replacing
+from runtime.models import has_full_attention, load_weights, read_config
+
+PROJECTOR = "multi_modal_projector"
+
+_IMAGE = "<image>"
+# A base model has no chat format worth keeping: the image, the prompt, a line break, and then the caption.
+_TEMPLATE = (
+    "{% for part in messages[-1].content %}{{ '" + _IMAGE + "' if part.type == 'image' else part.text }}{% endfor %}"
+    "{{ '\\n' }}"
+)
+
+
+def check_parts(vision: str, language: str) -> None:
+    """It loads no weights."""
+    if (kind := read_config(vision).model_type) not in ("siglip", "siglip_vision_model"):
+        raise UserError(f"--vision {vision} is of the type {kind}; name a SigLIP model of a fixed resolution")
+    config = read_config(language)
+    if hasattr(config, "vision_config") or config.is_encoder_decoder or not has_full_attention(config):
+        raise UserError(f"--language {language} won't do; name a causal text model with full attention")
+
+
+def assemble(folder: Path, vision: str, language: str, seed: int) -> None:
+    """Write a LLaVA model whose projector alone is random. Every patch of the last layer becomes a token."""
+    tower = _pretrained(transformers.SiglipVisionModel, vision, vision_use_head=False)
+    decoder = _pretrained(transformers.AutoModelForCausalLM, language)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(language, trust_remote_code=False)
+    tokenizer.add_tokens([_IMAGE], special_tokens=True)
+    torch.manual_seed(seed)
+    if len(tokenizer) > decoder.config.vocab_size:
+        decoder.resize_token_embeddings(len(tokenizer), mean_resizing=False)  # the new row is never read
+
+    config = transformers.LlavaConfig(
+        vision_config=tower.config,
+        text_config=decoder.config,
+        image_token_index=tokenizer.convert_tokens_to_ids(_IMAGE),
+        image_seq_length=(tower.config.image_size // tower.config.patch_size) ** 2,
+        vision_feature_layer=-1,
+        vision_feature_select_strategy="full",  # SigLIP has no class token to drop
+        tie_word_embeddings=decoder.config.tie_word_embeddings,
+    )
+    with torch.device("meta"):
+        model = transformers.LlavaForConditionalGeneration(config)
+    model.model.vision_tower, model.model.language_model, model.lm_head = tower, decoder.base_model, decoder.lm_head
+    setattr(model.model, PROJECTOR, type(getattr(model.model, PROJECTOR))(config))
+    model.generation_config = transformers.GenerationConfig(eos_token_id=tokenizer.eos_token_id)
+    processor = transformers.LlavaProcessor(
+        transformers.AutoImageProcessor.from_pretrained(vision, trust_remote_code=False),
+        tokenizer,
+        patch_size=tower.config.patch_size,
+        vision_feature_select_strategy="full",
+        chat_template=_TEMPLATE,
+    )
+    with replacing(folder) as scratch:
+        model.save_pretrained(scratch)
+        processor.save_pretrained(scratch)
+
+
+def _pretrained(loader: Any, name: str, **options: Any) -> Any:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # or it lists every weight of SigLIP's text tower as unused
+    try:
+        return load_weights(loader, name, dtype=torch.float32, **options)
+    finally:
+        transformers.logging.set_verbosity(verbosity)

@@ -1,0 +1,119 @@
+"""The study's flags. The paper's values are the `paper` preset's; docs/length.md says which are ours."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from metrics.settings import LARGE_JUDGE, SMALL_EMBEDDER, SMALL_READER, CaptureSettings
+from runtime.chat import ChatSettings
+from runtime.errors import UserError
+from runtime.settings import flag
+
+# These may change when a study resumes.
+_FREE = {"out", "seeds", "save_every", "processes", "micro_batch_tokens", "activation_checkpointing", "scoring"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    preset: Literal["drawn", "paper", "small"]  # drawn scenes, the published data, or stand-ins for it
+    out: Path  # the same command resumes in it
+    seeds: int = 1  # repeats of all training
+    lr: float = 1e-5  # AdamW's, at the end of the warm-up
+    batch_size: int = 32  # images in a step, over all ranks
+    max_new_tokens: int = 256  # even an unconstrained caption is cut off here
+    test_images: int = 2186  # at most so many are scored
+    save_every: int = 200  # steps between checkpoints
+    micro_batch_tokens: int = 4096  # tokens in one forward pass; changes memory and speed, never the gradient
+    activation_checkpointing: bool = False  # recompute each layer in the backward pass, to save memory
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) in (int, float) and not 0 < value < math.inf:
+                raise UserError(f"{flag(name)} must be above 0, not {value}")
+
+    def experiment(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _FREE}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrawnSettings(Settings):
+    quick: bool = False  # one seed and a few steps, to try the pipeline; the figures mean nothing
+    scenes: int = 8000  # training scenes, which all three sources describe
+    start_steps: int = 700  # of stage 1
+    teacher_steps: int = 700  # of the model that writes the synthetic captions
+
+    def sized(self) -> "DrawnSettings":
+        tiny: dict[str, Any] = {"seeds": 1, "scenes": 8, "test_images": 6, "start_steps": 4, "teacher_steps": 4}
+        return dataclasses.replace(self, **tiny) if self.quick else self
+
+
+@dataclass(frozen=True)
+class Scoring(ChatSettings):
+    """The models of the two metrics, as in `eval.py`. Changing these scores the same captions again."""
+
+    judge: str = LARGE_JUDGE  # of HalFscore
+    max_new_tokens: int = 4096  # of the judge's replies
+    parser: str = CaptureSettings.parser  # of CAPTURE
+    embedder: str = CaptureSettings.embedder  # for CAPTURE's soft matches
+    wordnet: Path | None = None  # a folder of WordNet's files; by default nltk's data, or else Debian's package
+    rich_only: bool = True  # leave out of CAPTURE the scene graphs with under 10 objects, no attribute or no relation
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "max_new_tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhotoSettings(Settings):
+    data: Path | None = None  # COCO's folder, with annotations/ and train2017/
+    vision: str = "google/siglip-base-patch16-224"  # a SigLIP encoder
+    language: str = "Qwen/Qwen2.5-3B"  # a causal language model
+    projector_epochs: int = 3  # of stage 1
+    processes: int | None = None  # ranks that train; by default one for each visible GPU
+    scoring: Scoring = dataclasses.field(default_factory=Scoring)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublishedSettings(PhotoSettings):
+    narratives: tuple[Path, ...] = ()  # Localized Narratives' files for COCO
+    sharegpt4v: tuple[Path, ...] = ()  # ShareGPT4V's caption files
+    genome: tuple[Path, ...] = ()  # Visual Genome's image data, objects, attributes, relationships and regions
+
+
+@dataclass(frozen=True, kw_only=True)
+class StandInSettings(PhotoSettings):
+    teacher: str = "HuggingFaceTB/SmolVLM-256M-Instruct"  # writes the synthetic captions
+
+
+PRESETS: dict[str, Settings] = {
+    "drawn": DrawnSettings(
+        preset="drawn",
+        out=Path("runs/length-drawn"),
+        seeds=3,
+        lr=1e-3,
+        batch_size=16,
+        max_new_tokens=64,
+        test_images=500,
+    ),
+    "paper": PublishedSettings(preset="paper", out=Path("runs/length-paper")),
+    "small": StandInSettings(
+        preset="small",
+        out=Path("runs/length-small"),
+        language="HuggingFaceTB/SmolLM2-135M-Instruct",
+        lr=1e-4,
+        batch_size=4,
+        max_new_tokens=96,
+        test_images=6,
+        save_every=10,
+        scoring=Scoring(
+            engine="transformers",
+            judge=SMALL_READER,
+            max_new_tokens=384,
+            parser=SMALL_READER,
+            embedder=SMALL_EMBEDDER,
+            rich_only=False,
+        ),
+    ),
+}

@@ -1,0 +1,47 @@
+"""One stage of training: some epochs over the images, with the captions of one source."""
+
+import gc
+from pathlib import Path
+
+import torch
+
+from runtime.cluster import Cluster
+from runtime.loader import Schedule
+from runtime.models import ModelSpec, Prompt
+from runtime.pictures import load_picture
+from runtime.policy import Policy
+from studies.length.corpus import Corpus
+from studies.length.generation import PROMPT
+from studies.length.settings import Settings
+from studies.supervised import Pairs, finetune
+
+
+def train_stage(
+    s: Settings,
+    cluster: Cluster,
+    start: Path,
+    corpus: Corpus,
+    source: str,
+    out: Path,
+    seed: int,
+    epochs: int = 1,
+    train_only: str | None = None,
+) -> None:
+    """From the model in `start` to `out`/final, unless that is there. Every source meets the images in one order."""
+    if cluster.on_main((out / "final").exists):
+        return
+    cluster.print(f"Training {out}")
+    spec, schedule = ModelSpec(str(start)), Schedule(len(corpus.images), s.batch_size, seed)
+
+    def batch(step: int) -> Pairs:
+        return [
+            (Prompt(PROMPT, load_picture(corpus.images[i], spec.max_pixels)), corpus.captions[source][i])
+            for i in schedule.batch(step)[cluster.rank :: cluster.size]
+        ]
+
+    dtype = torch.bfloat16 if cluster.device.type == "cuda" else torch.float32
+    policy = Policy(spec, cluster, dtype, train_only=train_only, activation_checkpointing=s.activation_checkpointing)
+    finetune(policy, batch, epochs * schedule.steps_per_epoch, s.lr, out, s.save_every, s.micro_batch_tokens)
+    del policy  # the next stage, or a judge, needs the memory
+    gc.collect()
+    cluster.accelerator.free_memory()

@@ -1,0 +1,16 @@
+"""What a few seeds say about an effect."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from runtime.extras import import_extra
+
+
+def with_interval(differences: ArrayLike, digits: int = 1) -> str:
+    """The mean over seeds and Student's 95% interval, which needs two of them."""
+    values = np.asarray(differences)
+    mean, n = values.mean(), len(values)
+    if n < 2:
+        return f"{mean:+.{digits}f}"
+    half = import_extra("scipy.stats").t.ppf(0.975, n - 1) * values.std(ddof=1) / n**0.5
+    return f"{mean:+.{digits}f} [{mean - half:+.{digits}f}, {mean + half:+.{digits}f}]"

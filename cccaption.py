@@ -17,7 +17,7 @@ from typing import Literal
 import numpy as np
 import tyro
 
-from judges import PROMPTS, rotate
+from judges import PROMPTS
 from metrics.evaluation import require_gpu
 from metrics.training_set import Labelled, TrainingSetWriter
 from runtime.chat import Ask, ChatSettings, regroup
@@ -114,7 +114,7 @@ def least_contributing(embeddings: np.ndarray) -> int:
     return int(np.argmax([diversity(np.delete(embeddings, i, axis=0)) for i in range(len(embeddings))]))
 
 
-def invalid(query: Query) -> str:
+def _flaw(query: Query) -> str:
     """Why a query can't be trained on, or nothing if it can."""
     if len(query.options) != 4 or len(set(map(fold, query.options))) != 4:
         return "not four distinct options"
@@ -124,22 +124,22 @@ def invalid(query: Query) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class _Candidate:
     query: Query
     generator: str
     embedding: np.ndarray
 
 
 @dataclass(eq=False)
-class QuerySet:
+class _QuerySet:
     """One image's state in Algorithm 1."""
 
     image: str
-    held: list[Candidate] = field(default_factory=list)
-    best: list[Candidate] = field(default_factory=list)  # the largest set seen, and among those the most diverse
+    held: list[_Candidate] = field(default_factory=list)
+    best: list[_Candidate] = field(default_factory=list)  # the largest set seen, and among those the most diverse
     finished: bool = False
 
-    def repeats(self, new: Candidate, max_similarity: float) -> bool:
+    def repeats(self, new: _Candidate, max_similarity: float) -> bool:
         """Whether a held query is close to `new`, or asks the same question, even if its answer is another."""
         return any(
             fold(old.query.question) == fold(new.query.question) or old.embedding @ new.embedding > max_similarity
@@ -157,19 +157,19 @@ class QuerySet:
                 del self.held[least_contributing(_embeddings(self.held))]
 
 
-def _embeddings(candidates: list[Candidate]) -> np.ndarray:
+def _embeddings(candidates: list[_Candidate]) -> np.ndarray:
     return np.array([each.embedding for each in candidates])
 
 
-class Builder:
+class _Builder:
     """The rounds. `ChatModels` saves every reply, so a second run replays them and goes on where the first stopped."""
 
     def __init__(self, s: Settings, models: ChatModels, embed: Embed) -> None:
         self.s, self.models, self.embed = s, models, embed
         self.outcomes = defaultdict[str, Counter[str]](Counter)  # of each generator's proposals, by stage and reason
 
-    def build(self, images: list[str]) -> list[QuerySet]:
-        s, sets = self.s, [QuerySet(image) for image in images]
+    def build(self, images: list[str]) -> list[_QuerySet]:
+        s, sets = self.s, [_QuerySet(image) for image in images]
         for attempt in range(s.attempts):
             if not (unfinished := [each for each in sets if not each.finished]):
                 break
@@ -187,9 +187,9 @@ class Builder:
                 each.settle(s.queries, s.min_diversity)
         return sets
 
-    def _generate(self, sets: list[QuerySet], attempt: int) -> list[tuple[QuerySet, Candidate]]:
+    def _generate(self, sets: list[_QuerySet], attempt: int) -> list[tuple[_QuerySet, _Candidate]]:
         """The valid queries of one attempt at each image, with an image's queries side by side."""
-        s, valid = self.s, list[tuple[QuerySet, Query, str]]()
+        s, valid = self.s, list[tuple[_QuerySet, Query, str]]()
         seeds = {each: derive_seed(s.seed, each.image, attempt) for each in sets}
         for index, generator in enumerate(s.generators):
             mine = [each for each in sets if seeds[each] % len(s.generators) == index]
@@ -197,18 +197,18 @@ class Builder:
             propose = write_quizzes if s.style == "quiz" else hold_interviews
             for owner, proposals in zip(mine, propose(self.models, generator, orders), strict=True):
                 for proposal in proposals:
-                    if isinstance(proposal, Query) and not invalid(proposal):
+                    if isinstance(proposal, Query) and not _flaw(proposal):
                         valid.append((owner, proposal, generator))
                     else:
-                        reason = invalid(proposal) if isinstance(proposal, Query) else proposal
+                        reason = _flaw(proposal) if isinstance(proposal, Query) else proposal
                         self.outcomes[generator][f"invalid: {reason}"] += 1
         # With its answer, "What is on the left?" is far enough from "What is on the right?".
         vectors = self.embed([f"{query.question} {query.options[query.answer]}" for _, query, _ in valid])
-        return [(owner, Candidate(query, by, v)) for (owner, query, by), v in zip(valid, vectors, strict=True)]
+        return [(owner, _Candidate(query, by, v)) for (owner, query, by), v in zip(valid, vectors, strict=True)]
 
-    def _judge(self, new: list[tuple[QuerySet, Candidate]], blind: bool) -> list[tuple[QuerySet, Candidate]]:
+    def _judge(self, new: list[tuple[_QuerySet, _Candidate]], blind: bool) -> list[tuple[_QuerySet, _Candidate]]:
         """Keep what the judge answers in at least 3 of 4 option orders with the image, or in at most 1 without."""
-        turns = [[rotate(candidate.query, turn) for turn in range(_ORDERS)] for _, candidate in new]
+        turns = [[candidate.query.rotated(turn) for turn in range(_ORDERS)] for _, candidate in new]
         images = [None if blind else self.s.photos / owner.image for owner, _ in new]
         asks = [self._ask(query, image) for queries, image in zip(turns, images, strict=True) for query in queries]
         replies = regroup(self.models.ask(self.s.judge, asks, "Answering blind" if blind else "Answering"), turns)
@@ -248,7 +248,7 @@ def build_training_set(s: Settings) -> None:
     writer = TrainingSetWriter(s.photos, s.out, s.val_out, s.val_share, s.seed)
     images, left_out = select_photos(s.photos, s.min_side, s.keep_similar)
     with ChatModels(s, writer.folder / "replies.jsonl") as models:
-        builder = Builder(s, models, load_embedder(s.embedder, "cpu"))  # the GPUs are the generators'
+        builder = _Builder(s, models, load_embedder(s.embedder, "cpu"))  # the GPUs are the generators'
         labelled = [
             Labelled(each.image, [(c.query, c.generator) for c in each.best], diversity(_embeddings(each.best)))
             for each in builder.build(images)

@@ -19,6 +19,7 @@ from runtime.captions import Case
 from runtime.chat import Ask, Reply, list_schema, object_schema, regroup
 from runtime.chat_models import ChatModels
 from runtime.errors import UserError, user_errors
+from runtime.prompts import read_prompts
 from runtime.queries import Query
 from runtime.references import OpenQuestion, Reference
 from runtime.sentences import split_sentences
@@ -223,10 +224,10 @@ def _run_arena(s: flags.ArenaSettings, run: Evaluation) -> None:
 
 
 def _run_judges(s: flags.JudgesSettings, run: Evaluation) -> None:
-    from judges import ModelCompletenessJudge, ModelCorrectnessJudge, read_prompts, rotate  # these load torch
+    from judges import PROMPTS, ModelCompletenessJudge, ModelCorrectnessJudge  # these load torch
     from metrics.trust import trust_completeness, trust_correctness
 
-    prompts, items, setup = read_prompts(s.judge_prompts), [], dict[str, Any]()
+    prompts, items, setup = read_prompts(s.judge_prompts, PROMPTS), [], dict[str, Any]()
     if paired := [each for each in run.references if each.pairs]:
         require_gpu(s, _paper_models(), s.correctness_judge)
         require_images(paired)
@@ -240,7 +241,7 @@ def _run_judges(s: flags.JudgesSettings, run: Evaluation) -> None:
     if queried := [each for each in run.references if any(isinstance(query, Query) for query in each.questions)]:
         require_gpu(s, _paper_models(), s.completeness_judge)
         reader = partial(ModelCompletenessJudge, style=s.completeness_style, prompts=prompts)
-        items += trust_completeness(queried, run.models, s.completeness_judge, reader, rotate)
+        items += trust_completeness(queried, run.models, s.completeness_judge, reader)
         setup |= {"completeness_judge": s.completeness_judge, "completeness_style": s.completeness_style}
     if not items:
         raise UserError('--data has neither multiple-choice queries nor rows of "image", "true" and "false"')

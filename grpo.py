@@ -18,7 +18,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from judges import Judges, ModelCompletenessJudge, ModelCorrectnessJudge, probe, read_prompts, report_probe
+from judges import PROMPTS, Judges, ModelCompletenessJudge, ModelCorrectnessJudge
+from metrics.probe import probe, report_probe
 from metrics.report import write_training_report
 from metrics.rollouts import before_and_after, brief, summarise
 from metrics.updates import UpdateLog
@@ -29,10 +30,12 @@ from runtime.data import Dataset, Example
 from runtime.errors import UserError, user_errors
 from runtime.launch import is_first_process, launch
 from runtime.loader import Item, Loader, Schedule, in_batches
+from runtime.machine import count_ranks
 from runtime.models import Prompt
-from runtime.node import Models, check_machine, load_models
+from runtime.node import Models, check_machine, place_models
 from runtime.packing import Batch
 from runtime.policy import Policy
+from runtime.prompts import read_prompts
 from runtime.run import Run, resume_hint, timed
 from runtime.seeds import derive_seed
 from runtime.settings import RunSettings, parse_flags
@@ -359,7 +362,7 @@ def train(s: Settings, judges: Judges | None = None) -> None:
     """Run the experiment in `s.out`, or resume it. `judges` replace the judge models."""
     cluster = Cluster(s.timeout_minutes)
     with Run(s, cluster) as run:
-        prompts = read_prompts(s.judge_prompts)
+        prompts = read_prompts(s.judge_prompts, PROMPTS)
         dataset, held_out = cluster.on_main(lambda: load_splits(s, s.out / "images"))
         dataset = subset(dataset, s.limit, s.seed)
         schedule = Schedule(len(dataset.examples), s.images_per_step, s.seed)
@@ -367,7 +370,7 @@ def train(s: Settings, judges: Judges | None = None) -> None:
         contents = {"data": dataset.digest, "judge_prompts": prompts}
         run.check(last_step, contents | ({"val_data": held_out.digest} if held_out else {}))
 
-        trainer = Trainer(s, run, dataset.examples, *load(s, cluster, judges, prompts))
+        trainer = Trainer(s, run, dataset.examples, *load_models(s, cluster, judges))
         if judges is None and not run.checkpoint:
             names = s.completeness_judge, s.correctness_judge
             cluster.on_main(lambda: report_probe(probe(trainer.judges, trainer.loader.picture), *names))
@@ -386,7 +389,7 @@ def _judge_models(s: Settings) -> dict[str, str]:
     return {role: name for role, (name, weight) in roles.items() if weight or s.watch_judges}
 
 
-def load(s: Settings, cluster: Cluster, judges: Judges | None, prompts: dict[str, str]) -> tuple[Models, Judges]:
+def load_models(s: Settings, cluster: Cluster, judges: Judges | None = None) -> tuple[Models, Judges]:
     """The policy, its reference and the engines, with `judges` or else the judge models that `s` names."""
     starts_on_images = s.weighs_queries and s.sampler_start == "image"
     if judges:
@@ -395,7 +398,7 @@ def load(s: Settings, cluster: Cluster, judges: Judges | None, prompts: dict[str
         if starts_on_images:
             raise UserError("A custom completeness judge isn't shown images; use --sampler-start captions or uniform")
     names = {"policy": s.policy} | ({} if judges else _judge_models(s))
-    models = load_models(
+    models = place_models(
         s,
         cluster,
         names,
@@ -408,6 +411,7 @@ def load(s: Settings, cluster: Cluster, judges: Judges | None, prompts: dict[str
         freeze_vision=s.freeze_vision,
         with_reference=s.beta > 0,
     )
+    prompts = read_prompts(s.judge_prompts, PROMPTS)
     reader, viewer = models.engines.get("completeness"), models.engines.get("correctness")
     return models, judges or Judges(
         ModelCompletenessJudge(reader, s.completeness_style, s.soft_completeness, prompts) if reader else None,
@@ -430,7 +434,7 @@ def main() -> None:
             print(f"No --data: training on the built-in example, with the {s.preset} preset.", flush=True)
         paper = {Settings.policy, Settings.completeness_judge, Settings.correctness_judge}
         check_machine(s, sorted(paper & {s.policy, *_judge_models(s).values()}))
-    launch(lambda: train(s), s.processes or max(1, torch.cuda.device_count()), lambda: resume_hint(s.out))
+        launch(lambda: train(s), count_ranks(s.processes), lambda: resume_hint(s.out))
 
 
 if __name__ == "__main__":

@@ -5,20 +5,14 @@ the probabilities of a few candidate continuations, so no judge writes text and 
 """
 
 import dataclasses
-import string
-import sys
-import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from runtime.data import Query
 from runtime.engine import Engine
-from runtime.errors import UserError
-from runtime.example import captioned_examples
 from runtime.models import Prompt
 from runtime.pictures import Picture
 
@@ -138,74 +132,3 @@ def _choose(
         results |= {i: (p, p is None or pending[i] != texts[i]) for i, p in zip(pending, answers, strict=True)}
         pending = {i: text[: len(text) * 9 // 10] for i, text in pending.items() if text and results[i][0] is None}
     return [results[i] for i in range(len(texts))]
-
-
-def rotate(query: Query, places: int) -> Query:
-    """The same query, with its first `places` options moved to the end."""
-    shift = places % len(query.options)
-    options = query.options[shift:] + query.options[:shift]
-    return Query(query.question, options, (query.answer - shift) % len(options))
-
-
-def read_prompts(path: Path | None) -> dict[str, str]:
-    """`PROMPTS`, with the entries of a TOML file in place of ours."""
-    if path is None:
-        return PROMPTS.copy()
-    try:
-        custom = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path}: can't read it as TOML in UTF-8: {error}") from error
-    for name, template in custom.items():
-        if name not in PROMPTS or not isinstance(template, str):
-            raise UserError(f"{path}: '{name}' isn't a prompt; give a string for any of {', '.join(PROMPTS)}")
-        if _slots(template) != (slots := _slots(PROMPTS[name])):
-            wanted = ", ".join(sorted(slots))
-            raise UserError(f"{path}: '{name}' must hold {wanted} and no other slot; write a literal brace twice")
-    return PROMPTS | custom
-
-
-def _slots(template: str) -> set[str]:
-    try:
-        parts = list(string.Formatter().parse(template))
-    except ValueError:
-        return set()
-    return {f"{{{name}{spec}{conversion or ''}}}" for _, name, spec, conversion in parts if name is not None}
-
-
-def probe(judges: Judges, load_picture: Callable[[Path], Picture]) -> dict[str, float]:
-    """Try the judges on the built-in example, where the truth is known."""
-    examples = captioned_examples()
-    figures = {}
-    if judges.completeness:
-        # The answer takes each place in turn, so that a favourite letter scores exactly chance.
-        items = [(caption, query) for example, caption in examples for query in example.queries[:4]]
-        items = [(caption, rotate(query, query.answer - i)) for i, (caption, query) in enumerate(items)]
-        figures["accuracy"] = np.mean([verdict.score for verdict in judges.completeness.answer(items)])
-    if judges.correctness:
-        pictures = [load_picture(example.image) for example, _ in examples]
-        pairs = [(picture, caption.split(". ")[0] + ".") for picture in pictures for _, caption in examples]
-        scores = np.reshape([verdict.score for verdict in judges.correctness.rate(pairs)], (len(pictures), -1))
-        true, false = scores.diagonal()[:, None], scores[~np.eye(len(scores), dtype=bool)]
-        figures["auc"] = np.mean((true > false) + (true == false) / 2)
-        figures["image_effect"] = np.ptp(scores, axis=0).max()
-    return {name: float(value) for name, value in figures.items()}
-
-
-def report_probe(figures: dict[str, float], completeness_name: str, correctness_name: str) -> None:
-    """Print the figures, and warn of a judge that is within about two standard errors of chance."""
-    print("Judge probe:", ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))
-    problems = []
-    if figures.get("accuracy", 1) < 0.43:
-        problems.append(
-            f"the completeness judge {completeness_name} scores {figures['accuracy']:.2f} on captions that state the "
-            "answer, where chance is 0.25. Small models need --completeness-style cloze."
-        )
-    if figures.get("image_effect", 1) < 1e-3:
-        problems.append(f"the correctness judge {correctness_name} doesn't see the image: all pictures rate the same.")
-    if figures.get("auc", 1) < 0.76:
-        problems.append(
-            f"the correctness judge {correctness_name} tells true sentences from false with an AUC of "
-            f"{figures['auc']:.2f}, where chance is 0.5. Small models need --correctness-style yesno."
-        )
-    for problem in problems:
-        print(f"warning: {problem}", file=sys.stderr)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from judges import CompletenessJudge, Judges, ModelCompletenessJudge, rotate
+from judges import CompletenessJudge, Judges, ModelCompletenessJudge
 from rewards import Group, score_groups
 from runtime.loader import Item
 from runtime.seeds import random_stream
@@ -38,7 +38,7 @@ def initial_contributions(outcomes: ArrayLike) -> np.ndarray:
 
 def tries_on_images(judge: ModelCompletenessJudge, items: list[Item], m: int) -> list[np.ndarray]:
     """The supplement's start: the judge sees the image, and a try is one rotation of the options. `[m, n]` each."""
-    asked = [(item.picture, rotate(query, i)) for item in items for i in range(m) for query in item.example.queries]
+    asked = [(item.picture, query.rotated(i)) for item in items for i in range(m) for query in item.example.queries]
     right = iter(judge.look(asked))
     return [np.array([[next(right) for _ in item.example.queries] for _ in range(m)]) for item in items]
 

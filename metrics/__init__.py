@@ -1,1 +1,1 @@
-"""Summaries and reports."""
+"""Scores of captions, their intervals, and the reports that show them."""

@@ -20,9 +20,9 @@ from runtime.benchmarks import image_problems, read_benchmarks
 from runtime.captions import Case, match_captions, read_captions
 from runtime.chat_endpoint import split_endpoint
 from runtime.chat_models import ChatModels
-from runtime.chat_workers import visible_gpus
 from runtime.errors import UserError
 from runtime.files import writing
+from runtime.machine import visible_gpus
 from runtime.references import Reference, list_problems
 
 _OUTPUTS = ("summary.json", "items.jsonl", "report.html", "pictures", "replies.jsonl", ".unpacked")

@@ -41,13 +41,7 @@ def trust_correctness(references: Sequence[Reference], models: ChatModels, model
     return items
 
 
-def trust_completeness(
-    references: Sequence[Reference],
-    models: ChatModels,
-    model: str,
-    make: MakeJudge,
-    rotate: Callable[[Query, int], Query],
-) -> list[Item]:
+def trust_completeness(references: Sequence[Reference], models: ChatModels, model: str, make: MakeJudge) -> list[Item]:
     """Accuracy with the answer stated and with no caption.
 
     The right option takes each place in turn, so a favourite letter earns exactly chance. A letter's edge is its score
@@ -57,7 +51,7 @@ def trust_completeness(
     engine = _AsEngine(models, model)
     asked = [
         [
-            (caption, rotate(query, places))
+            (caption, query.rotated(places))
             for query in reference.questions
             if isinstance(query, Query)
             for caption in (STATED.format(question=query.question, answer=query.options[query.answer]), "")

@@ -7,13 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-import transformers
 
 from runtime.chat import TOO_LONG, Ask, Backend, ChatSettings, Reply
 from runtime.engine import Engine
 from runtime.errors import UserError
-from runtime.families import Family, find_family
-from runtime.models import ModelSpec, Prompt, read_config
+from runtime.models import AnyModel, ModelSpec, Prompt
 from runtime.pictures import load_picture
 
 _KEPT_PICTURES = 32
@@ -24,29 +22,16 @@ class LocalBackend(Backend):
 
     def __init__(self, name: str, settings: ChatSettings) -> None:
         self._name, self._settings = name, settings
-        self._config = read_config(name)
-        self._sees = hasattr(self._config, "vision_config")
-        try:
-            loader = transformers.AutoProcessor if self._sees else transformers.AutoTokenizer
-            self._processor = loader.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise UserError(f"{name}: can't load its tokenizer or processor. {error}") from error
-        self._tokenizer = self._processor.tokenizer if self._sees else self._processor
+        self._parts = parts = AnyModel(name, settings.max_pixels)
+        self._config, self._sees = parts.config, parts.sees
+        self._processor, self._tokenizer = parts.processor, parts.tokenizer
         if not (self._processor.chat_template or self._config.is_encoder_decoder):
             raise UserError(f"{name} has no chat template; use an instruction-tuned model")
 
-        family = find_family(self._config) or Family()
-        self._image_options = family.image_options(
-            getattr(self._processor, "image_processor", None), settings.max_pixels
-        )
-        for option, value in self._image_options.items():
-            setattr(self._processor.image_processor, option, value)
-        vocabulary = self._tokenizer.get_vocab()
-        self._banned_ids = [vocabulary[token] for token in family.placeholders if token in vocabulary]
         added = [token for token in self._tokenizer.get_added_vocab() if len(token) > 1 and not token.isspace()]
         self._special = re.compile("|".join(map(re.escape, added)) or "(?!)")
 
-        positions = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        positions = getattr(parts.text_config, "max_position_embeddings", None)
         self._context = min(settings.context, positions or settings.context)
         self._dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
         self._picture = functools.lru_cache(_KEPT_PICTURES)(lambda path: load_picture(path, settings.max_pixels))

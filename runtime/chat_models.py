@@ -10,17 +10,17 @@ import hashlib
 import json
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import filelock
 from tqdm import tqdm
 
 from runtime.chat import Ask, ChatSettings, Reply
 from runtime.chat_endpoint import split_endpoint
 from runtime.chat_workers import Workers, engine_for
 from runtime.errors import UserError
-from runtime.files import append_lines, read_lines, writing
+from runtime.files import append_lines, locked, read_lines, writing
 from runtime.images import read_image_bytes
 
 JOURNAL_FORMAT = 1
@@ -31,19 +31,15 @@ class ChatModels:
 
     def __init__(self, settings: ChatSettings, journal: Path) -> None:
         self._settings, self._journal = settings, journal
-        self._lock = filelock.FileLock(journal.with_name(f".{journal.name}.lock"))
+        self._lock = ExitStack()
         self._saved: dict[str, Reply] = {}
         self._workers: Workers | None = None
         self._working: set[str] = set()  # models that have replied, so that a refusal is about its prompt
         self._image_hash = functools.cache(lambda path: hashlib.sha256(read_image_bytes(path)).hexdigest())
 
     def __enter__(self) -> "ChatModels":
+        self._lock.enter_context(locked(self._journal.with_name(f".{self._journal.name}.lock"), self._journal))
         with writing(self._journal):
-            self._journal.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire(timeout=0)
-            except filelock.Timeout:
-                raise UserError(f"{self._journal} is in use by another command; wait, or use another --out") from None
             if self._journal.exists():  # a kill may have left half a line
                 os.truncate(self._journal, self._journal.read_bytes().rfind(b"\n") + 1)
         try:
@@ -52,13 +48,13 @@ class ChatModels:
                     raise KeyError("format")
                 self._saved[line["key"]] = Reply(line["text"], line["value"], line["truncated"], line["problem"])
         except (KeyError, TypeError):
-            self._lock.release()
+            self._lock.close()
             raise UserError(f"{self._journal} isn't a log of replies that this version reads; delete it") from None
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
         self.unload(failed=failure is not None)
-        self._lock.release()
+        self._lock.close()
 
     def ask(self, model: str, asks: list[Ask], label: str = "Asking") -> list[Reply]:
         """A reply to each ask. Keep asks about one image together, so that it is read once. No label, no bar."""

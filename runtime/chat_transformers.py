@@ -39,7 +39,7 @@ class TransformersBackend(LocalBackend):
             eos_token_id=self._stop_ids,
             pad_token_id=self._tokenizer.pad_token_id,
             decoder_start_token_id=own.decoder_start_token_id,
-            suppress_tokens=self._banned_ids or None,
+            suppress_tokens=self._parts.banned_ids or None,
         )
 
     def _training_engine(self, spec: ModelSpec) -> Engine:

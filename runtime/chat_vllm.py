@@ -10,42 +10,22 @@ from runtime.chat_local import LocalBackend
 from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.models import ModelSpec
-from runtime.vllm_engine import VllmEngine, import_vllm
-
-_ON_CPU = {
-    "gpu_memory_utilization": 0.05,
-    "kv_cache_memory_bytes": 2**30,
-    "max_num_seqs": 16,
-    "enforce_eager": True,
-    "enable_chunked_prefill": False,  # a seeded request that is split crashes vLLM there
-}
+from runtime.vllm_engine import VllmEngine, import_vllm, start_llm
 
 
 class VllmBackend(LocalBackend):
     def __init__(self, name: str, settings: ChatSettings) -> None:
         super().__init__(name, settings)
         self._vllm = import_vllm()
-        options: dict[str, Any] = _ON_CPU | {"max_num_batched_tokens": max(1024, self._context)}
-        if torch.cuda.is_available():
-            options = {"max_num_seqs": 256}
-        if self._sees:
-            options |= {
-                "limit_mm_per_prompt": {"image": 1, "video": 0},
-                "mm_processor_kwargs": self._image_options,
-                "mm_processor_cache_gb": 0,  # as `VllmEngine` expects
-            }
+        sizes = {"max_num_seqs": 256} if torch.cuda.is_available() else {"kv_cache_memory_bytes": 2**30}
         try:
-            self._llm = self._vllm.LLM(
-                name,
-                dtype=self._dtype,
-                max_model_len=self._context,
+            self._llm = start_llm(
+                self._parts,
+                self._context,
+                self._dtype,
                 tensor_parallel_size=settings.tensor_parallel,
-                load_format="safetensors",
-                enable_prefix_caching=True,
-                generation_config="vllm",  # not the model's top-k or repetition penalty
                 structured_outputs_config={"backend": "xgrammar", "disable_any_whitespace": True},
-                seed=0,
-                **options,
+                **sizes,
             )
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(
@@ -55,7 +35,7 @@ class VllmBackend(LocalBackend):
         Finalize(None, self._llm.llm_engine.engine_core.shutdown, exitpriority=1)
 
     def _training_engine(self, spec: ModelSpec) -> Engine:
-        return _SharedEngine(spec, self._context, self._dtype, self._llm)
+        return VllmEngine(spec, self._context, self._dtype, llm=self._llm)
 
     def _write(self, asks: list[Ask]) -> list[Reply]:
         engine, replies = self._llm.llm_engine, [TOO_LONG] * len(asks)
@@ -83,12 +63,6 @@ class VllmBackend(LocalBackend):
             seed=ask.seed,
             detokenize=False,
             output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
-            logit_bias=dict.fromkeys(self._banned_ids, -100.0) or None,
+            logit_bias=dict.fromkeys(self._parts.banned_ids, -100.0) or None,
             structured_outputs=self._vllm.sampling_params.StructuredOutputsParams(ask.schema) if constrained else None,
         )
-
-
-class _SharedEngine(VllmEngine):
-    def __init__(self, spec: ModelSpec, context: int, dtype: torch.dtype, llm: Any) -> None:
-        Engine.__init__(self, spec, context, dtype)
-        self._vllm, self._llm = import_vllm(), llm

@@ -1,7 +1,6 @@
 """Copies of one model, each in a process with its own GPUs. Ending the processes is what frees a GPU for certain."""
 
 import functools
-import importlib.util
 import math
 import multiprocessing
 import os
@@ -15,22 +14,13 @@ from typing import Any
 from runtime.chat import Ask, Backend, ChatSettings, Reply
 from runtime.chat_endpoint import EndpointBackend, split_endpoint
 from runtime.errors import UserError
+from runtime.machine import choose_engine, require_engine, visible_gpus
 
 _CHOICES_PER_PROMPT = 4  # weighing costs far less than writing, and a larger batch shares more
 
 
 def engine_for(name: str, settings: ChatSettings) -> str:
-    if split_endpoint(name):
-        return "endpoint"
-    return settings.engine or ("vllm" if visible_gpus() else "transformers")
-
-
-def visible_gpus() -> list[str]:
-    import torch
-
-    named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    count = torch.cuda.device_count()
-    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+    return "endpoint" if split_endpoint(name) else choose_engine(settings.engine)
 
 
 def deal_gpus(gpus: list[str], processes: int | None, tensor_parallel: int) -> list[str]:
@@ -50,8 +40,7 @@ def plan_workers(name: str, settings: ChatSettings) -> tuple[str, list[str]]:
 
     # vLLM runs no T5, which the FACTUAL parser is.
     engine = "transformers" if read_config(name).is_encoder_decoder else engine_for(name, settings)
-    if engine == "vllm" and not importlib.util.find_spec("vllm"):
-        raise UserError("vLLM isn't installed: pip install '.[vllm]', or use --engine transformers")
+    require_engine(engine)
     return engine, deal_gpus(visible_gpus(), settings.processes, settings.tensor_parallel)
 
 

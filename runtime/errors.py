@@ -1,5 +1,6 @@
 """The one kind of error that is shown without a traceback."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +12,13 @@ class UserError(Exception):
 
 @contextmanager
 def user_errors() -> Iterator[None]:
-    """End the program with just a message on a `UserError` or Ctrl-C."""
+    """End the program with just a message on a `UserError`, and with none on Ctrl-C or a closed pipe."""
     try:
         yield
     except UserError as error:
         sys.exit(f"error: {error}")
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)

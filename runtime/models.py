@@ -54,33 +54,41 @@ def has_full_attention(config: Any) -> bool:
     return set(getattr(config, "layer_types", None) or ["full_attention"]) == {"full_attention"}
 
 
-class ModelSpec:
-    """Everything about the model `name` (a hub name or a folder) that needs no weights."""
+class AnyModel:
+    """The configuration and the processor of the model `name` (a hub name or a folder), whatever its family."""
 
-    def __init__(self, name: str, max_pixels: int = 1024**2) -> None:
+    def __init__(self, name: str, max_pixels: int) -> None:
         self.name, self.max_pixels = name, max_pixels
         self.config = read_config(name)
+        self.text_config = self.config.get_text_config()
+        self.family, self.sees = self._family(), hasattr(self.config, "vision_config")
         try:
-            self.family = _family(name, self.config)
-            self.sees = bool(self.family.vision_modules)
             loader = transformers.AutoProcessor if self.sees else transformers.AutoTokenizer
             self.processor = loader.from_pretrained(name, trust_remote_code=False)
         except (OSError, ValueError) as error:
-            raise UserError(f"{name}: can't load this model; check its name or folder. {error}") from error
+            raise UserError(f"{name}: can't load its tokenizer or processor. {error}") from error
         self.tokenizer = self.processor.tokenizer if self.sees else self.processor
-        self.text_config = self.config.get_text_config()
         self.image_options = self.family.image_options(getattr(self.processor, "image_processor", None), max_pixels)
         for option, value in self.image_options.items():
             setattr(self.processor.image_processor, option, value)
-
         vocabulary = self.tokenizer.get_vocab()
         self.banned_ids = [vocabulary[token] for token in self.family.placeholders if token in vocabulary]
+
+    def _family(self) -> Family:
+        return find_family(self.config) or Family()
+
+
+class ModelSpec(AnyModel):
+    """Everything that needs no weights, for a model that training supports."""
+
+    def __init__(self, name: str, max_pixels: int = 1024**2) -> None:
+        super().__init__(name, max_pixels)
         self.stop_ids = self._stop_ids()
         self._markup = copy.deepcopy(self.tokenizer.backend_tokenizer)  # reads special tokens as special
         self._markup.no_truncation()
         self._markup.no_padding()
         self._plain = copy.deepcopy(self._markup)
-        self._plain.add_special_tokens([token for token in self.family.placeholders if token in vocabulary])
+        self._plain.add_special_tokens(self.tokenizer.convert_ids_to_tokens(self.banned_ids))
         self._plain.encode_special_tokens = True  # reads them as ordinary characters
         self._templates: dict[bool, tuple[str, str, str, str]] = {}
 
@@ -171,13 +179,11 @@ class ModelSpec:
     def _auto_class(self) -> Any:
         return transformers.AutoModelForImageTextToText if self.sees else transformers.AutoModelForCausalLM
 
-
-def _family(name: str, config: Any) -> Family:
-    if family := find_family(config):
-        return family
-    if hasattr(config, "vision_config") or not has_full_attention(config):
-        raise UserError(
-            f"{name}: its type, {config.model_type}, isn't supported; use one of {', '.join(FAMILIES)}, "
-            "or a text model with full attention"
-        )
-    return Family()
+    def _family(self) -> Family:
+        is_plain_text = not hasattr(self.config, "vision_config") and has_full_attention(self.config)
+        if not (is_plain_text or find_family(self.config)):
+            raise UserError(
+                f"{self.name}: its type, {self.config.model_type}, isn't supported; use one of {', '.join(FAMILIES)}, "
+                "or a text model with full attention"
+            )
+        return super()._family()

@@ -1,6 +1,5 @@
 """Put a run's models on the machine: check that they fit, then load the policy, the reference and the engines."""
 
-import importlib.util
 import os
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ import torch
 from runtime.cluster import Cluster
 from runtime.engine import Engine
 from runtime.errors import UserError
+from runtime.machine import choose_engine, require_engine
 from runtime.memory import GIB, plan_memory
 from runtime.models import ModelSpec, Prompt
 from runtime.policy import Policy
@@ -27,10 +27,6 @@ class Models:
     engines: dict[str, Engine]  # by role: "policy", and each judge's
 
 
-def engine_name(settings: RunSettings) -> str:
-    return settings.engine or ("vllm" if torch.cuda.is_available() else "transformers")
-
-
 def check_machine(settings: RunSettings, large_models: list[str]) -> None:
     """Refuse what can't run here, before anything is downloaded."""
     gpus = torch.cuda.device_count()
@@ -41,13 +37,10 @@ def check_machine(settings: RunSettings, large_models: list[str]) -> None:
             f"The paper's models ({', '.join(large_models)}) need GPUs of 40 GB or more, and this machine has {here}. "
             "Use --preset small with its own models, which run on a CPU."
         )
-    if 0 < gpus < (settings.processes or 0):
-        raise UserError(f"--processes {settings.processes} is more than the {gpus} visible GPUs")
-    if engine_name(settings) == "vllm" and not importlib.util.find_spec("vllm"):
-        raise UserError("vLLM isn't installed: pip install vllm==0.32.0, or use --engine transformers")
+    require_engine(choose_engine(settings.engine))
 
 
-def load_models(
+def place_models(
     settings: RunSettings,
     cluster: Cluster,
     names: dict[str, str],
@@ -87,7 +80,7 @@ def load_models(
     reference = Policy(policy, cluster, dtype, trainable=False) if with_reference else None
     engines: dict[str, Engine] = {}
     for role, (spec, context) in roles.items():
-        if engine_name(settings) == "vllm":
+        if choose_engine(settings.engine) == "vllm":
             engines[role] = VllmEngine(spec, context, dtype, plan.engines[role] if plan else None, settings.cuda_graphs)
         elif role == "policy" and not trained.sharded:
             engines[role] = TransformersEngine(spec, context, trained.model, trained.reuse_features)

@@ -36,6 +36,12 @@ class Query:
         options = dict(zip(LETTERS, self.options, strict=False))
         return {"question": self.question, "options": options, "answer": LETTERS[self.answer]}
 
+    def rotated(self, places: int) -> "Query":
+        """The same query, with its first `places` options moved to the end."""
+        shift = places % len(self.options)
+        options = self.options[shift:] + self.options[:shift]
+        return Query(self.question, options, (self.answer - shift) % len(options))
+
     def lettered_options(self) -> str:
         """The options as a prompt lists them, one a line."""
         return "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, self.options, strict=False))

@@ -7,16 +7,22 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from runtime.checkpoints import checkpoint_step, list_checkpoints
 from runtime.cluster import Cluster
 from runtime.errors import UserError
-from runtime.files import append_lines, read_json, read_lines, remove_leftovers, write_lines, write_text, writing
+from runtime.files import (
+    append_lines,
+    locked,
+    read_json,
+    read_lines,
+    remove_leftovers,
+    write_lines,
+    write_text,
+)
 from runtime.settings import RunSettings, flag
 
 RUN_FORMAT = 1
@@ -33,7 +39,7 @@ class Run:
         self.checkpoint: Path | None = None
         self.step = 0  # the last one that a checkpoint holds
         self._config: dict[str, Any] = {}
-        self._lock = filelock.FileLock(self.folder / ".lock")
+        self._lock = ExitStack()
         self._trackers: list[Any] = []
         self._rollout_stride = 1
 
@@ -48,15 +54,10 @@ class Run:
     def __exit__(self, *_: object) -> None:
         for tracker in self._trackers:
             tracker.finish()
-        self._lock.release()
+        self._lock.close()
 
     def _claim(self) -> Path | None:
-        with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire(timeout=3)  # the ranks of a killed run need a moment to go
-            except filelock.Timeout:
-                raise UserError(f"{self.folder} is in use by another run; wait for it, or use another --out") from None
+        self._lock.enter_context(locked(self.folder / ".lock", self.folder))
         taken = [name for name in (*_STEP_LOGS, "checkpoints", "final", "report.html") if (self.folder / name).exists()]
         if taken and not (self.folder / "config.json").exists():
             raise UserError(f"{self.folder} holds {taken[0]} but no config.json of a run; use another --out")

@@ -15,10 +15,17 @@ from torch import Tensor
 from runtime.engine import Engine, Request
 from runtime.errors import UserError
 from runtime.memory import PREFILL_TOKENS, Budget
-from runtime.models import ModelSpec
+from runtime.models import AnyModel, ModelSpec
 from runtime.pictures import Picture
 
 _ALIVE: list[Any] = []
+_ON_CPU = {
+    "gpu_memory_utilization": 0.05,
+    "kv_cache_memory_bytes": 2**29,
+    "max_num_seqs": 16,
+    "enforce_eager": True,
+    "enable_chunked_prefill": False,  # a seeded request that is split crashes vLLM there
+}
 _NEVER = -1e9  # a logit bias; a true infinity would turn into NaN
 
 
@@ -37,40 +44,58 @@ def import_vllm() -> Any:
     return vllm
 
 
+def start_llm(model: AnyModel, context: int, dtype: torch.dtype, **options: Any) -> Any:
+    """A `vllm.LLM` with the settings that training and evaluation share. On a GPU, `options` give its sizes."""
+    if not torch.cuda.is_available():
+        options = _ON_CPU | {"max_num_batched_tokens": max(1024, context)} | options
+    if model.sees:
+        options |= {
+            "limit_mm_per_prompt": {"image": 1, "video": 0},
+            "mm_processor_kwargs": model.image_options,
+            "mm_processor_cache_gb": 0,  # each picture keeps its own, and another thread can then prepare it
+        }
+    return import_vllm().LLM(
+        model.name,
+        dtype=dtype,
+        max_model_len=context,
+        load_format="safetensors",
+        enable_prefix_caching=True,
+        generation_config="vllm",  # not the model's top-k or repetition penalty
+        seed=0,
+        **options,
+    )
+
+
 class VllmEngine(Engine):
     def __init__(
-        self, spec: ModelSpec, context: int, dtype: torch.dtype, budget: Budget | None = None, cuda_graphs: bool = True
+        self,
+        spec: ModelSpec,
+        context: int,
+        dtype: torch.dtype,
+        budget: Budget | None = None,
+        cuda_graphs: bool = True,
+        llm: Any = None,
     ) -> None:
-        """`budget` is the engine's part of a GPU. Without one, it runs on the CPU."""
+        """`budget` is the engine's part of a GPU, if there is one. A running `llm` is used as it is."""
         super().__init__(spec, context, dtype)
-        self._vllm = import_vllm()
+        self._vllm, self._llm = import_vllm(), llm
+        if llm is not None:
+            return
         options: dict[str, Any] = {
-            # vLLM wants this share free at start-up even though the cache's size is given.
-            "gpu_memory_utilization": budget.share if budget else 0.05,
-            "kv_cache_memory_bytes": budget.cache_bytes if budget else 2**29,
-            "max_num_seqs": 512 if budget else 16,
-            "max_num_batched_tokens": max(PREFILL_TOKENS if budget else 1024, self.context),
-            "enable_chunked_prefill": budget is not None,  # on a CPU, a seeded request that is split crashes vLLM
-            "enforce_eager": not (budget and cuda_graphs),
+            "distributed_executor_backend": "external_launcher",
+            "logprobs_mode": "processed_logprobs",  # after the temperature, as the trainer's are
         }
-        if spec.sees:
+        if budget:
             options |= {
-                "limit_mm_per_prompt": {"image": 1, "video": 0},
-                "mm_processor_kwargs": spec.image_options,
-                "mm_processor_cache_gb": 0,  # each picture keeps its own, and another thread can then prepare it
+                # vLLM wants this share free at start-up even though the cache's size is given.
+                "gpu_memory_utilization": budget.share,
+                "kv_cache_memory_bytes": budget.cache_bytes,
+                "max_num_seqs": 512,
+                "max_num_batched_tokens": max(PREFILL_TOKENS, self.context),
+                "enable_chunked_prefill": True,
+                "enforce_eager": not cuda_graphs,
             }
-        self._llm = self._vllm.LLM(
-            spec.name,
-            dtype=dtype,
-            max_model_len=self.context,
-            distributed_executor_backend="external_launcher",
-            load_format="safetensors",
-            enable_prefix_caching=True,
-            generation_config="vllm",  # not the model's top-k or repetition penalty
-            logprobs_mode="processed_logprobs",  # after the temperature, as the trainer's are
-            seed=0,
-            **options,
-        )
+        self._llm = start_llm(spec, self.context, dtype, **options)
         _ALIVE.append(self._llm)
 
     def prepare(self, picture: Picture) -> None:

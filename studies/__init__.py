@@ -1,1 +1,1 @@
-"""Experiments that run the product on data where the truth is known."""
+"""Experiments, run from a clone: does it learn, the reward ablation, and the caption-length study."""

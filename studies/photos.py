@@ -11,7 +11,7 @@ from pathlib import Path
 import tyro
 
 import grpo
-from judges import Judges, read_prompts
+from judges import Judges
 from metrics.chair import chair
 from metrics.commands import compare
 from metrics.evaluation import require_images
@@ -71,7 +71,7 @@ def score(s: grpo.Settings, models: dict[Path, str], examples: list[Example], re
     """Score each caption cut at the token limit of training, and whole. Returns the two views' folder names."""
     cluster, limit = Cluster(), s.max_new_tokens
     judging = dataclasses.replace(s, beta=0, watch_judges=True)  # both judges, and no reference
-    _, judges = grpo.load(judging, cluster, None, read_prompts(s.judge_prompts))
+    _, judges = grpo.load_models(judging, cluster)
     loader, spec = Loader(cluster, s.max_pixels), ModelSpec(s.policy)
     sampling = dataclasses.replace(s, group_size=_SAMPLES, max_new_tokens=_LONGER * limit)
     views = [f"{each}-tokens" for each in (limit, sampling.max_new_tokens)]

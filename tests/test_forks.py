@@ -11,9 +11,9 @@ import transformers
 from pytest import approx
 
 import grpo
+import runtime.families
 from judges import Judges
 from runtime.errors import UserError
-from runtime.families import FAMILIES
 from runtime.files import read_lines
 from runtime.models import ModelSpec, Prompt
 from runtime.transformers_engine import TransformersEngine
@@ -104,7 +104,7 @@ def test_a_model_family(settings, models, fork, tmp_path, monkeypatch):
     llava = save_llava(tmp_path / "llava", models["idefics3"])
     with pytest.raises(UserError, match="isn't supported"):
         ModelSpec(llava)
-    monkeypatch.setitem(FAMILIES, "llava", fork("runtime/families.py").FAMILIES["llava"])
+    monkeypatch.setattr(runtime.families, "FAMILIES", fork("runtime/families.py").FAMILIES)
 
     spec, prompts = ModelSpec(llava), [Prompt("Say.", noise(seed)) for seed in (0, 1)]
     model = spec.load(torch.float32)

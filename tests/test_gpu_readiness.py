@@ -11,6 +11,7 @@ from pytest import approx
 import grpo
 import runtime.node
 from runtime.errors import UserError
+from runtime.machine import count_ranks
 from runtime.memory import GIB, plan_memory
 from runtime.models import ModelSpec
 from studies.random_models import QWEN3_VL_2B
@@ -66,7 +67,7 @@ def test_a_plan_that_cant_fit_names_a_flag_that_makes_it_fit(paper_engines):
     ("gib", "large", "changes", "message"),
     [
         (24, ["Qwen3", "Qwen2.5"], {}, "card of 24 GiB.*--preset small"),
-        (80, [], {"processes": 3}, "2 visible"),
+        (80, [], {"processes": 3, "engine": "transformers"}, "2 visible"),
         (80, [], {"engine": "vllm"}, "vLLM isn't"),
     ],
 )
@@ -75,7 +76,8 @@ def test_a_machine_that_cant_run_it_is_told_at_once(settings, monkeypatch, gib, 
     monkeypatch.setattr(runtime.node, "_card_bytes", lambda: gib * GIB)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=message):
-        runtime.node.check_machine(replace(settings, **changes), large)
+        runtime.node.check_machine(s := replace(settings, **changes), large)
+        count_ranks(s.processes)
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])

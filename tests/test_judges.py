@@ -8,15 +8,13 @@ from judges import (
     ModelCompletenessJudge,
     ModelCorrectnessJudge,
     Verdict,
-    probe,
-    read_prompts,
-    report_probe,
-    rotate,
 )
+from metrics.probe import probe, report_probe
 from runtime.data import Query
 from runtime.errors import UserError
 from runtime.example import captioned_examples
 from runtime.models import ModelSpec
+from runtime.prompts import read_prompts
 from runtime.transformers_engine import TransformersEngine
 from tests.helpers import MAX_PIXELS, VISION_FAMILIES, noise
 
@@ -93,13 +91,13 @@ def test_a_caption_too_long_for_the_judge_is_cut_and_marked(models):
 
 
 def test_rotation_keeps_the_right_answer():
-    assert rotate(QUERY, 1) == Query(QUERY.question, ("blue", "green", "red"), 0)
-    assert {rotate(QUERY, i).options[rotate(QUERY, i).answer] for i in range(-4, 5)} == {"blue"}
+    assert QUERY.rotated(1) == Query(QUERY.question, ("blue", "green", "red"), 0)
+    assert {QUERY.rotated(i).options[QUERY.rotated(i).answer] for i in range(-4, 5)} == {"blue"}
 
 
 def test_prompts_from_a_file_replace_ours(tmp_path):
     (path := tmp_path / "p.toml").write_text('yesno = """{{x}} {sub_caption}?\r\n"""\r\n', encoding="utf-8-sig")
-    prompts = read_prompts(path)
+    prompts = read_prompts(path, PROMPTS)
     assert prompts == PROMPTS | {"yesno": "{{x}} {sub_caption}?\n"}
     ModelCorrectnessJudge(canned := Canned([0, 1]), "yesno", prompts).rate([(noise(0), "A bus")])
     assert canned.prompt.text == "{x} A bus?\n"
@@ -118,7 +116,7 @@ def test_prompts_from_a_file_replace_ours(tmp_path):
 def test_a_bad_prompt_file_is_named(tmp_path, content, message):
     (path := tmp_path / "p.toml").write_text(content)
     with pytest.raises(UserError, match=f"p.toml: .*{message}"):
-        read_prompts(path)
+        read_prompts(path, PROMPTS)
 
 
 class Knowing:

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageEnhance
 from pytest import approx
 
 import cccaption
-from cccaption import Candidate, QuerySet, diversity, invalid, least_contributing
+from cccaption import _Candidate, _flaw, _QuerySet, diversity, least_contributing
 from runtime.chat import Reply
 from runtime.data import Query, load_dataset
 from runtime.example import captioned_examples
@@ -48,7 +48,7 @@ def test_the_least_contributing_query_by_hand():
 
 
 def candidates(**embeddings):
-    return [Candidate(Query(name, tuple("wxyz"), 0), "g", each) for name, each in embeddings.items()]
+    return [_Candidate(Query(name, tuple("wxyz"), 0), "g", each) for name, each in embeddings.items()]
 
 
 def names(own):
@@ -56,7 +56,7 @@ def names(own):
 
 
 def test_the_loop_by_hand():
-    state = QuerySet("image", candidates(x=X, y=Y))
+    state = _QuerySet("image", candidates(x=X, y=Y))
     state.settle(3, 0.1)
     assert (names(state.held), names(state.best), state.finished) == ("xy", "xy", False)
     state.held += candidates(z=Z)
@@ -68,7 +68,7 @@ def test_the_loop_by_hand():
 
 
 def test_a_missed_threshold_keeps_the_best_set_seen():
-    state = QuerySet("image", candidates(x=X, z=Z, n=NEAR_X))
+    state = _QuerySet("image", candidates(x=X, z=Z, n=NEAR_X))
     state.settle(3, 0.2)
     state.held += candidates(y=Y)
     state.settle(3, 0.2)  # V falls from 0.142 to 0.08
@@ -76,7 +76,7 @@ def test_a_missed_threshold_keeps_the_best_set_seen():
 
 
 def test_a_repeat_is_close_in_meaning_or_the_same_question():
-    state = QuerySet("image", candidates(x=X))
+    state = _QuerySet("image", candidates(x=X))
     assert [state.repeats(each, 0.9) for each in candidates(n=NEAR_X, same=X, X=Y)] == [False, True, True]
 
 
@@ -94,7 +94,7 @@ def test_a_repeat_is_close_in_meaning_or_the_same_question():
     ],
 )
 def test_validity(options, reason):
-    assert invalid(Query("Colour?", tuple(options.split("|")), 0)) == reason
+    assert _flaw(Query("Colour?", tuple(options.split("|")), 0)) == reason
 
 
 ENTRY = '{"question": "Who?", "options": {"A": "a cat", "B": "a dog", "C": "a cow", "D": "a hen"}, "answer": "B"}'
@@ -145,7 +145,7 @@ def test_an_interview_follows_its_conditions_and_keeps_likely_words_out_of_the_w
         (proposals,) = hold_interviews(Model(), "model", [Order(Path("a.png"), held, seed)])
         animal, colour = (each for each in proposals if isinstance(each, Query))
         assert (animal.options[animal.answer], colour.options[colour.answer]) == ("brown dog", "brown")
-        assert not {"cat", "dog"} & set(animal.options) and not invalid(animal) and not invalid(colour)
+        assert not {"cat", "dog"} & set(animal.options) and not _flaw(animal) and not _flaw(colour)
         rejected = Counter(each for each in proposals if isinstance(each, str))
         assert rejected == {"no short answer": 2, "the generator is unsure": 2}
 

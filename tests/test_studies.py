@@ -12,7 +12,6 @@ from judges import Judges
 from rewards import Group
 from runtime.data import Query, load_dataset
 from runtime.engine import Completion
-from runtime.errors import UserError
 from runtime.files import read_lines
 from runtime.loader import Item
 from runtime.models import ModelSpec, Prompt
@@ -21,8 +20,9 @@ from runtime.policy import Policy
 from runtime.sentences import split_sentences
 from runtime.transformers_engine import TransformersEngine
 from studies import ablation, coco_queries, photos, supervised, world
-from studies.ablation_report import calls_to_reach, with_interval
+from studies.ablation_report import calls_to_reach
 from studies.rule_judges import RULE_JUDGES
+from studies.seeds import with_interval
 from tests.evaluation import coco, summary, write
 from tests.helpers import LetterJudge, final_weights, noise, same_weights
 
@@ -99,20 +99,26 @@ def test_the_rule_judge_pays_for_a_stated_answer_and_less_for_a_hedge(caption, s
     assert RULE_JUDGES.completeness.answer([(caption, query)])[0].score == score
 
 
-def test_supervised_training_learns_a_caption_for_each_picture_and_resumes(models, cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(supervised, "_SAVE_EVERY", 30)
+def test_supervised_training_learns_a_caption_for_each_picture_and_resumes(models, cluster, tmp_path):
     pairs = [(Prompt("Say.", noise(0)), "ab"), (Prompt("Say.", noise(1)), "cd")]
 
-    def train():
-        policy, steps = Policy(ModelSpec(models["qwen3_vl"], 64**2), cluster), []
-        supervised.finetune(policy, lambda step: steps.append(step) or pairs, 40, 5e-3, tmp_path)
-        return policy, steps, {name: each.clone() for name, each in final_weights(tmp_path).items()}
+    def train(out, batch):
+        policy = Policy(ModelSpec(models["qwen3_vl"], 64**2), cluster)
+        supervised.finetune(policy, batch, 40, 5e-3, tmp_path / out, save_every=30)
+        return policy
 
-    policy, _, whole = train()
+    policy = train("whole", lambda step: pairs)
     groups = TransformersEngine(policy.spec, 100, policy.model, False).generate([p for p, _ in pairs], [0, 0], 1, 5, 0)
     assert [group[0].text for group in groups] == ["ab", "cd"]
-    _, steps, resumed = train()
-    assert steps == list(range(31, 41)) and same_weights(whole, resumed)
+    log = read_lines(tmp_path / "whole" / "loss.jsonl")
+    assert [log[step - 1]["lr"] for step in (1, 4, 40)] == approx([1.25e-3, 5e-3, 0], abs=1e-5)
+
+    with pytest.raises(IndexError):
+        train("resumed", lambda step: ([pairs] * 35)[step])
+    steps = []
+    train("resumed", lambda step: steps.append(step) or pairs)
+    assert steps == list(range(31, 41)) and read_lines(tmp_path / "resumed" / "loss.jsonl") == log
+    assert same_weights(final_weights(tmp_path / "whole"), final_weights(tmp_path / "resumed"))
 
 
 def test_the_ablations_measures_by_hand(tmp_path):
@@ -153,8 +159,8 @@ def test_the_quick_ablation_runs_every_arm_and_resumes(tmp_path, monkeypatch):
     ablation.ARMS["full"] = {"lr": 1}
     with pytest.raises(SystemExit, match="--lr: was"):
         ablation.main(tmp_path, quick=True)
-    with pytest.raises(UserError, match="another size"):
-        ablation.run(tmp_path, ablation.Plan())
+    with pytest.raises(SystemExit, match="seeds: was 1, now 3"):
+        ablation.main(tmp_path)
 
 
 def test_shuffled_rewards_are_the_groups_own_in_another_order(settings, monkeypatch):

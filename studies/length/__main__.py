@@ -65,8 +65,8 @@ def evaluate(s: Settings, way: Way) -> Outcome:
         Outcome(way.label, corpora, dict(zip(cases, scores, strict=True))),
         digest_references(corpora[0].test),
     )
-    for (source, view, seed), own in outcome.scores.items():
-        for metric, items in own.items():
+    for (source, view, seed), metrics in outcome.scores.items():
+        for metric, items in metrics.items():
             folder = s.out / f"seed-{seed}" / source / view / metric
             write_result(Result(folder, metric, f"{source}, {view}", judge, data, items, {}))
     return outcome

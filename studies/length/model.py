@@ -31,7 +31,10 @@ def check_parts(vision: str, language: str) -> None:
 
 def assemble(folder: Path, vision: str, language: str, seed: int) -> None:
     """Write a LLaVA model whose projector alone is random. Every patch of the last layer becomes a token."""
-    tower = _pretrained(transformers.SiglipVisionModel, vision, vision_use_head=False)
+    whole = read_config(vision)
+    encoder = getattr(whole, "vision_config", whole)
+    encoder.vision_use_head = False  # it pools the patches, which the projector needs singly
+    tower = _pretrained(transformers.SiglipVisionModel, vision, config=encoder)
     decoder = _pretrained(transformers.AutoModelForCausalLM, language)
     tokenizer = transformers.AutoTokenizer.from_pretrained(language, trust_remote_code=False)
     tokenizer.add_tokens([_IMAGE], special_tokens=True)

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from metrics.capture import WEIGHTS, capture, is_rich
 from metrics.evaluation import require_gpu
 from metrics.halfscore import halfscore
@@ -24,6 +22,7 @@ from runtime.cluster import Cluster
 from runtime.errors import UserError
 from runtime.extras import import_extra
 from runtime.files import remove_folder
+from runtime.machine import count_ranks, visible_gpus
 from runtime.references import Reference
 from runtime.settings import flag
 from studies.length import stand_ins
@@ -39,19 +38,17 @@ _PUBLISHED = "Short captions are COCO's, long ones are Localized Narratives, and
 
 class PhotoWay:
     def __init__(self, s: PublishedSettings | StandInSettings) -> None:
-        self.s, self.processes = s, s.processes or max(1, torch.cuda.device_count())
+        self.s, self.processes = s, count_ranks(s.processes)
         self.label = stand_ins.LABEL.format(teacher=s.teacher) if isinstance(s, StandInSettings) else _PUBLISHED
 
     def check(self) -> None:
-        s, gpus = self.s, torch.cuda.device_count()
+        s = self.s
         needed = [name for name in ("data", "narratives", "sharegpt4v", "genome") if not getattr(s, name, True)]
         if needed:
             other = ", or use --preset small, which needs COCO alone" if s.data else ""
             raise UserError(f"Give {', '.join(map(flag, needed))} (docs/length.md){other}")
-        if s.language == PhotoSettings.language and not gpus:
+        if s.language == PhotoSettings.language and not visible_gpus():
             raise UserError(f"{s.language} needs GPUs, and this machine has none; use --preset small or --language")
-        if 0 < gpus < self.processes:
-            raise UserError(f"--processes {s.processes} is more than the {gpus} visible GPUs")
         check_parts(s.vision, s.language)
         require_gpu(s.scoring, [LARGE_JUDGE], s.scoring.judge, "scoring.")
         for model in (s.scoring.judge, s.scoring.parser):

@@ -42,7 +42,7 @@ class DrawnSettings(Settings):
     quick: bool = False  # one seed and a few steps, to try the pipeline; the figures mean nothing
     scenes: int = 8000  # training scenes, which all three sources describe
     start_steps: int = 700  # of stage 1
-    teacher_steps: int = 700  # of the model that writes the synthetic captions
+    teacher_steps: int = 450  # of the model that writes the synthetic captions
 
     def sized(self) -> "DrawnSettings":
         tiny: dict[str, Any] = {"seeds": 1, "scenes": 8, "test_images": 6, "start_steps": 4, "teacher_steps": 4}

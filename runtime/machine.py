@@ -1,0 +1,31 @@
+"""What this machine offers: its GPUs, and so the engine to use. Importing this doesn't load torch."""
+
+import importlib.util
+import os
+
+from runtime.errors import UserError
+
+
+def visible_gpus() -> list[str]:
+    import torch
+
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count()
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+
+
+def choose_engine(named: str | None) -> str:
+    return named or ("vllm" if visible_gpus() else "transformers")
+
+
+def require_engine(engine: str) -> None:
+    if engine == "vllm" and not importlib.util.find_spec("vllm"):
+        raise UserError("vLLM isn't installed: install this project's `vllm` extra, or use --engine transformers")
+
+
+def count_ranks(named: int | None) -> int:
+    """By default one for each visible GPU."""
+    gpus = len(visible_gpus())
+    if 0 < gpus < (named or 0):
+        raise UserError(f"--processes {named} is more than the {gpus} visible GPUs")
+    return named or max(1, gpus)

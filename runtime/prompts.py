@@ -1,0 +1,32 @@
+"""Read a user's own wording of prompts from a TOML file."""
+
+import string
+import tomllib
+from pathlib import Path
+
+from runtime.errors import UserError
+
+
+def read_prompts(path: Path | None, defaults: dict[str, str]) -> dict[str, str]:
+    """`defaults`, with the file's entries in their place. Each must keep its slots."""
+    if path is None:
+        return defaults.copy()
+    try:
+        custom = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: can't read it as TOML in UTF-8: {error}") from error
+    for name, template in custom.items():
+        if name not in defaults or not isinstance(template, str):
+            raise UserError(f"{path}: '{name}' isn't a prompt; give a string for any of {', '.join(defaults)}")
+        if _slots(template) != (slots := _slots(defaults[name])):
+            wanted = ", ".join(sorted(slots))
+            raise UserError(f"{path}: '{name}' must hold {wanted} and no other slot; write a literal brace twice")
+    return defaults | custom
+
+
+def _slots(template: str) -> set[str]:
+    try:
+        parts = list(string.Formatter().parse(template))
+    except ValueError:
+        return set()
+    return {f"{{{name}{spec}{conversion or ''}}}" for _, name, spec, conversion in parts if name is not None}

@@ -35,36 +35,44 @@ _WORDS = (*world.WORDS, *Settings.prompt.removesuffix(".").split(), "user", "ass
 _SCENES = 1500
 _SCENES_PER_STEP, _CAPTIONS_PER_SCENE = 12, 2
 
+_Examples = Callable[[int], list[tuple[world.Scene, Picture]]]  # of a step
+
 
 def supervised_start(out: Path, seed: int, steps: int, caption: Callable[[world.Scene, int], str]) -> str:
     """Train from random weights on `caption(scene, seed)`, or resume. Returns the model's folder."""
     if (out / "final").exists():
         return str(out / "final")
-    cluster = Cluster()
-
-    @functools.cache
-    def example(index: int) -> tuple[world.Scene, Picture]:
-        scene = world.scene(f"start-{seed}-{index}")
-        return scene, Picture(world.draw(scene))
-
-    def examples(step: int) -> list[tuple[world.Scene, Picture]]:
-        return [example((step * _SCENES_PER_STEP + i) % _SCENES) for i in range(_SCENES_PER_STEP)]
+    examples = _examples(seed)
 
     def batch(step: int) -> list[tuple[Prompt, str]]:
         seeds = random_stream(seed, step).integers(2**32, size=_CAPTIONS_PER_SCENE).tolist()
         return [(Prompt(Settings.prompt, p), caption(scene, each)) for scene, p in examples(step) for each in seeds]
 
-    if not (out / "seeing").exists():
-        name = save_random_model(out / "random", "qwen3_vl", seed, words=_WORDS, text=_TEXT, vision=_VISION)
-        policy = Policy(ModelSpec(name, world.SIZE**2), cluster)
-        _teach_vision(policy, examples, steps // 2)
-        export_model(out / "seeing", policy)
-    policy = Policy(ModelSpec(str(out / "seeing"), world.SIZE**2), cluster, freeze_vision=True)
+    seeing_model(out / "seeing", seed, steps // 2)
+    policy = Policy(ModelSpec(str(out / "seeing"), world.SIZE**2), Cluster(), freeze_vision=True)
     finetune(policy, batch, steps, lr=3e-3, out=out)
     return str(out / "final")
 
 
-def _teach_vision(policy: Policy, examples: Callable[[int], list[tuple[world.Scene, Picture]]], steps: int) -> None:
+def seeing_model(folder: Path, seed: int, steps: int) -> None:
+    """Write a model whose vision tower sees and whose language model is random, unless it is there."""
+    if not folder.exists():
+        name = save_random_model(folder.with_name("random"), "qwen3_vl", seed, words=_WORDS, text=_TEXT, vision=_VISION)
+        policy = Policy(ModelSpec(name, world.SIZE**2), Cluster())
+        _teach_vision(policy, _examples(seed), steps)
+        export_model(folder, policy)
+
+
+def _examples(seed: int) -> _Examples:
+    @functools.cache
+    def example(index: int) -> tuple[world.Scene, Picture]:
+        scene = world.scene(f"start-{seed}-{index}")
+        return scene, Picture(world.draw(scene))
+
+    return lambda step: [example((step * _SCENES_PER_STEP + i) % _SCENES) for i in range(_SCENES_PER_STEP)]
+
+
+def _teach_vision(policy: Policy, examples: _Examples, steps: int) -> None:
     """Stand in for a pretrained encoder: fit each image token to the summed embeddings of its cell's words.
 
     From captions alone, a model this small is still blind after minutes of training.

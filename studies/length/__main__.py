@@ -41,7 +41,8 @@ def train(s: Settings, way: Way) -> None:
         cluster.print(f"Seed {seed}: {len(corpus.images):,} matched images, and {len(corpus.test):,} to test on")
         way.stage_one(cluster, corpus, seed, start)
         for source in SOURCES:
-            train_stage(s, cluster, start / "final", corpus, source, start.with_name(source), seed)
+            out = start.with_name(source)
+            train_stage(s, cluster, start / "final", corpus, source, out, seed, freeze_vision=way.freeze_vision)
 
 
 def evaluate(s: Settings, way: Way) -> Outcome:

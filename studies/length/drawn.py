@@ -23,7 +23,7 @@ from studies.length.corpus import LONG, SHORT, SYNTHETIC, Corpus
 from studies.length.generation import write_captions
 from studies.length.settings import DrawnSettings
 from studies.length.ways import Scores
-from studies.start import supervised_start
+from studies.start import seeing_model, supervised_start
 
 _TEACHER_SEEDS = 1000  # from here on, so that a teacher shares neither weights nor scenes with its student
 
@@ -31,6 +31,7 @@ _TEACHER_SEEDS = 1000  # from here on, so that a teacher shares neither weights 
 class DrawnWay:
     label = "Drawn scenes, scored by exact rules. Short and long captions are true, and synthetic ones are a teacher's."
     processes = 1
+    freeze_vision = True  # a random language model's first gradients would blind it
 
     def __init__(self, s: DrawnSettings) -> None:
         self.s = s
@@ -58,8 +59,8 @@ class DrawnWay:
         return Corpus(list(training), captions, references, {})
 
     def stage_one(self, cluster: Cluster, corpus: Corpus, seed: int, out: Path) -> None:
-        """There are no pretrained parts to align, so the whole start learns here, from short captions."""
-        supervised_start(out, seed, self.s.start_steps, lambda scene, _: short_caption(scene))
+        """No part is pretrained, so the encoder and projector are fitted to the words for the true cells."""
+        seeing_model(out / "final", seed, self.s.vision_steps)
 
     def score(self, groups: Sequence[Sequence[Case]]) -> tuple[list[Scores], dict[str, Any]]:
         rules = {"halfscore": exact_halfscore, "capture": exact_capture, "sentences": exact_sentences}

@@ -37,6 +37,8 @@ _PUBLISHED = "Short captions are COCO's, long ones are Localized Narratives, and
 
 
 class PhotoWay:
+    freeze_vision = False
+
     def __init__(self, s: PublishedSettings | StandInSettings) -> None:
         self.s, self.processes = s, count_ranks(s.processes)
         self.label = stand_ins.LABEL.format(teacher=s.teacher) if isinstance(s, StandInSettings) else _PUBLISHED
@@ -74,7 +76,7 @@ class PhotoWay:
         s, parts = self.s, out / "assembled"
         if not cluster.on_main(lambda: (out / "final").exists() or parts.exists()):
             cluster.on_main(lambda: assemble(parts, s.vision, s.language, seed))
-        train_stage(s, cluster, parts, corpus, SHORT, out, seed, s.projector_epochs, PROJECTOR)
+        train_stage(s, cluster, parts, corpus, SHORT, out, seed, s.projector_epochs, train_only=PROJECTOR)
         cluster.on_main(lambda: remove_folder(parts) if parts.exists() else None)
 
     def score(self, groups: Sequence[Sequence[Case]]) -> tuple[list[Scores], dict[str, Any]]:

@@ -40,12 +40,12 @@ class Settings:
 @dataclass(frozen=True, kw_only=True)
 class DrawnSettings(Settings):
     quick: bool = False  # one seed and a few steps, to try the pipeline; the figures mean nothing
-    scenes: int = 8000  # training scenes, which all three sources describe
-    start_steps: int = 700  # of stage 1
+    scenes: int = 12000  # training scenes, which all three sources describe
+    vision_steps: int = 350  # of stage 1
     teacher_steps: int = 450  # of the model that writes the synthetic captions
 
     def sized(self) -> "DrawnSettings":
-        tiny: dict[str, Any] = {"seeds": 1, "scenes": 8, "test_images": 6, "start_steps": 4, "teacher_steps": 4}
+        tiny: dict[str, Any] = {"seeds": 1, "scenes": 8, "test_images": 6, "vision_steps": 4, "teacher_steps": 4}
         return dataclasses.replace(self, **tiny) if self.quick else self
 
 
@@ -92,8 +92,8 @@ PRESETS: dict[str, Settings] = {
         preset="drawn",
         out=Path("runs/length-drawn"),
         seeds=3,
-        lr=1e-3,
-        batch_size=16,
+        lr=3e-3,
+        batch_size=12,
         max_new_tokens=64,
         test_images=500,
     ),

@@ -2,6 +2,7 @@
 
 import gc
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,9 +26,12 @@ def train_stage(
     out: Path,
     seed: int,
     epochs: int = 1,
-    train_only: str | None = None,
+    **frozen: Any,
 ) -> None:
-    """From the model in `start` to `out`/final, unless that is there. Every source meets the images in one order."""
+    """From the model in `start` to `out`/final, unless that is there. Every source meets the images in one order.
+
+    `frozen` are `Policy`'s ways to freeze a part.
+    """
     if cluster.on_main((out / "final").exists):
         return
     cluster.print(f"Training {out}")
@@ -40,7 +44,7 @@ def train_stage(
         ]
 
     dtype = torch.bfloat16 if cluster.device.type == "cuda" else torch.float32
-    policy = Policy(spec, cluster, dtype, train_only=train_only, activation_checkpointing=s.activation_checkpointing)
+    policy = Policy(spec, cluster, dtype, activation_checkpointing=s.activation_checkpointing, **frozen)
     finetune(policy, batch, epochs * schedule.steps_per_epoch, s.lr, out, s.save_every, s.micro_batch_tokens)
     del policy  # the next stage, or a judge, needs the memory
     gc.collect()

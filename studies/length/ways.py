@@ -15,6 +15,7 @@ Scores = dict[str, list[Item]]  # by metric
 class Way(Protocol):
     label: str  # says in every output what the data is
     processes: int  # ranks that train
+    freeze_vision: bool  # in stage 2
 
     def check(self) -> None:
         """Refuse now what would fail after hours of training."""

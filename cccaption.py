@@ -18,7 +18,6 @@ import numpy as np
 import tyro
 
 from judges import PROMPTS
-from metrics.evaluation import require_gpu
 from metrics.training_set import Labelled, TrainingSetWriter
 from runtime.chat import Ask, ChatSettings, regroup
 from runtime.chat_endpoint import split_endpoint
@@ -27,7 +26,8 @@ from runtime.chat_workers import plan_workers
 from runtime.embeddings import Embed, load_embedder
 from runtime.errors import UserError, user_errors
 from runtime.families import find_family
-from runtime.interviews import hold_interviews, weighing
+from runtime.interviews import cloze_ask, hold_interviews
+from runtime.machine import require_gpu
 from runtime.models import read_config
 from runtime.photos import select_photos
 from runtime.queries import Query, fold, split_question
@@ -56,19 +56,19 @@ class Settings(ChatSettings):
         "Qwen/Qwen3-VL-32B-Instruct",
     )  # vision-language models: hub names, folders or NAME@URL
     tensor_parallel: int = 4  # GPUs that share one copy of a model
-    style: Literal["quiz", "interview"] = "quiz"  # generators write whole questions or, if small, answer ours
+    generator_style: Literal["quiz", "interview"] = "quiz"  # write whole questions or, if small, answer ours
     judge: str = "Qwen/Qwen2.5-VL-3B-Instruct"  # a query is related to its image if this model can answer it
     judge_style: Literal["letter", "cloze"] = "letter"  # weigh the options' letters or, for a small judge, their words
     blind_test: bool = False  # also drop queries that the judge answers without the image
     embedder: str = "sentence-transformers/all-mpnet-base-v2"  # of queries
     max_similarity: float = 0.9  # a query with a higher cosine to a held one is a near-duplicate
-    queries: int = 10  # n_q, the size of a full set
+    set_size: int = 10  # n_q, the size of a full set
     min_diversity: float = 0.02  # τ, which belongs to the embedder
     attempts: int = 8  # calls for each image, after which its best set is kept
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(1, "queries", "attempts", "min_side")
+        self._at_least(1, "set_size", "attempts", "min_side")
         self._at_least(0, "min_diversity", "max_similarity")
         if not 0 < self.val_share < 1:
             raise UserError(f"--val-share must be between 0 and 1, not {self.val_share}")
@@ -84,7 +84,7 @@ PRESETS = {
         tensor_parallel=1,
         max_pixels=512**2,
         generators=("HuggingFaceTB/SmolVLM-500M-Instruct",),
-        style="interview",
+        generator_style="interview",
         judge="HuggingFaceTB/SmolVLM-256M-Instruct",
         judge_style="cloze",
         attempts=1,  # an interview asks all its questions at once
@@ -184,7 +184,7 @@ class _Builder:
                     self.outcomes[candidate.generator]["passed"] += 1
                     owner.held.append(candidate)
             for each in unfinished:
-                each.settle(s.queries, s.min_diversity)
+                each.settle(s.set_size, s.min_diversity)
         return sets
 
     def _generate(self, sets: list[_QuerySet], attempt: int) -> list[tuple[_QuerySet, _Candidate]]:
@@ -194,7 +194,7 @@ class _Builder:
         for index, generator in enumerate(s.generators):
             mine = [each for each in sets if seeds[each] % len(s.generators) == index]
             orders = [Order(s.photos / each.image, [old.query for old in each.held], seeds[each]) for each in mine]
-            propose = write_quizzes if s.style == "quiz" else hold_interviews
+            propose = write_quizzes if s.generator_style == "quiz" else hold_interviews
             for owner, proposals in zip(mine, propose(self.models, generator, orders), strict=True):
                 for proposal in proposals:
                     if isinstance(proposal, Query) and not _flaw(proposal):
@@ -217,7 +217,7 @@ class _Builder:
             right = sum(reply.choice == query.answer for query, reply in zip(queries, own, strict=True))
             if any(reply.problem for reply in own):
                 self.outcomes[candidate.generator]["the judge gave no verdict"] += 1
-            elif right > 1 if blind else right < 3:
+            elif (right > 1) if blind else (right < 3):
                 self.outcomes[candidate.generator]["answered blind" if blind else "unrelated"] += 1
             else:
                 kept.append((owner, candidate))
@@ -225,7 +225,7 @@ class _Builder:
 
     def _ask(self, query: Query, image: Path | None) -> Ask:
         if self.s.judge_style == "cloze":
-            return weighing(query.question, query.continuations(), image)
+            return cloze_ask(query.question, query.continuations(), image)
         text = PROMPTS["look"].format(question=query.question, options=query.lettered_options())
         return Ask(text, image, choices=tuple(query.letters()), reply="Option")
 
@@ -238,8 +238,10 @@ def _check_models(s: Settings) -> None:
         if is_local := not split_endpoint(model):
             plan_workers(model, s)
         gives_probabilities = is_local and find_family(read_config(model))
-        if s.style == "interview" and model in s.generators and not gives_probabilities:
-            raise UserError(f"{model}: an interview needs a local SmolVLM or Qwen-VL model; use --style quiz")
+        if s.generator_style == "interview" and model in s.generators and not gives_probabilities:
+            raise UserError(
+                f"{model}: an interview needs a local model that training supports; use --generator-style quiz"
+            )
 
 
 def build_training_set(s: Settings) -> None:

@@ -13,12 +13,13 @@ from metrics import settings as flags
 from metrics.answers import RULES, match_answer
 from metrics.captioning import caption
 from metrics.commands import compare, run_capture, run_chair, run_halfscore
-from metrics.evaluation import Evaluation, evaluating, require_gpu, require_images
+from metrics.evaluation import Evaluation, evaluating, require_images
 from metrics.items import Item, as_one, scored, share
 from runtime.captions import Case
 from runtime.chat import Ask, Reply, list_schema, object_schema, regroup
 from runtime.chat_models import ChatModels
 from runtime.errors import UserError, user_errors
+from runtime.machine import require_gpu
 from runtime.prompts import read_prompts
 from runtime.queries import Query
 from runtime.references import OpenQuestion, Reference
@@ -207,8 +208,8 @@ def _baselines(references: Sequence[Reference]) -> list[dict[str, str]]:
 
 
 def _run_prism(s: flags.PrismSettings, run: Evaluation) -> None:
-    items = prism(run.cases("questions", lambda each: each.questions), run.models, s.judge, s.style, s.scoring)
-    run.finish(items, PRISM_PROMPTS, judge=s.judge, style=s.style, scoring=s.scoring)
+    items = prism(run.cases("questions", lambda each: each.questions), run.models, s.judge, s.judge_style, s.scoring)
+    run.finish(items, PRISM_PROMPTS, judge=s.judge, judge_style=s.judge_style, scoring=s.scoring)
 
 
 def _run_hallucination(s: flags.HallucinationSettings, run: Evaluation) -> None:

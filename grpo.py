@@ -1,7 +1,7 @@
 """Train a captioner with dual-reward GRPO (CCCaption, Tang et al., CVPR 2026).
 
 Each step samples G captions for every image, has two frozen judges score them, and moves the policy towards the
-captions that beat their own group. Read the maths first, then `Trainer.step`.
+captions that beat their own group. Read the maths first, then `_loss` and `update`, then `Trainer.step`.
 
 The paper doesn't give its batch sizes, ε, β or sampling settings, nor how it splits captions and scales grades.
 docs/method.md lists our choices, and where the query sampler departs from the supplement.
@@ -23,13 +23,13 @@ from metrics.probe import probe, report_probe
 from metrics.report import write_training_report
 from metrics.rollouts import before_and_after, brief, summarise
 from metrics.updates import UpdateLog
-from rewards import Group, Score, group_record, score_groups, shuffled
+from rewards import Group, Score, group_record, score_groups, shuffle_scores
 from runtime.checkpoints import export_model, load_checkpoint, save_checkpoint
 from runtime.cluster import Cluster
 from runtime.data import Dataset, Example
 from runtime.errors import UserError, user_errors
 from runtime.launch import is_first_process, launch
-from runtime.loader import Item, Loader, Schedule, in_batches
+from runtime.loader import LoadedExample, Loader, Schedule, in_batches
 from runtime.machine import count_ranks
 from runtime.models import Prompt
 from runtime.node import Models, check_machine, place_models
@@ -78,7 +78,7 @@ class Settings(RunSettings):
     variance_weight: float = 1.0  # λ, how much disagreement in a group raises a query's contribution
 
     images_per_step: int = 512  # images in one rollout, over all ranks
-    images_per_update: int = 128  # images in one optimizer step
+    images_per_update: int = 128  # images in one optimizer step; with all of a step's, ρ stays 1 and nothing clips
     lr: float = 1e-6  # AdamW's learning rate, held constant
     weight_decay: float = 0.01  # AdamW's
     max_grad_norm: float = 1.0  # the gradient is clipped to this norm
@@ -96,14 +96,13 @@ class Settings(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("at least 2", lambda x: x >= 2, "group_size")
-        self._require("at least 1024", lambda x: x >= 1024, "max_pixels")
+        self._at_least(2, "group_size")
+        self._at_least(1024, "max_pixels")
         self._require("from 0 to 1", lambda x: 0 <= x <= 1, "alpha", "epsilon")
-        self._require("at least 0", lambda x: x >= 0, "max_sub_captions", "variance_weight", "epsilon_high")
-        self._require("at least 0", lambda x: x >= 0, "lr", "weight_decay", "beta")
+        self._at_least(0, "max_sub_captions", "variance_weight", "epsilon_high", "lr", "weight_decay", "beta")
         self._require("above 0", lambda x: x > 0, "limit", "max_new_tokens", "judge_context", "queries_per_image")
         self._require("above 0", lambda x: x > 0, "sampler_tries", "images_per_step", "images_per_update")
-        self._require("at least 0.01", lambda x: x >= 0.01, "temperature")
+        self._at_least(0.01, "temperature")
         self._require("above 0", lambda x: x > 0, "max_grad_norm", "importance_cap")
 
 
@@ -211,9 +210,10 @@ def _micro_batches(groups: list[Group], advantages: Tensor, policy: Policy, s: S
 
 def _loss(logp: Tensor, ref_logp: Tensor | None, micro: _MicroBatch, s: Settings) -> tuple[Tensor, dict[str, Tensor]]:
     """Σ weight·(β·KL − surrogate) over a micro-batch's tokens, and diagnostics for each token."""
+    # In a rollout's first update π_old is π. The ratio is then 1, and still carries the gradient.
     old_logp = logp.detach() if micro.old_logp is None else micro.old_logp
     surrogate = clipped_surrogate(logp, old_logp, micro.advantages, s.epsilon, s.epsilon_high)
-    clipped = surrogate < (logp - old_logp).exp() * micro.advantages
+    clipped = surrogate < (logp - old_logp).exp() * micro.advantages  # for the log alone
     if s.importance_cap:
         surrogate = surrogate * importance_weights(old_logp, micro.engine_logp, s.importance_cap)
     kl = torch.zeros_like(logp) if ref_logp is None else kl_estimate(logp, ref_logp)
@@ -236,7 +236,7 @@ def update(
     for number in sorted(set(policy.cluster.gather(update_of))):
         mine = [i for i in range(len(groups)) if update_of[i] == number]
         updates.append(_micro_batches([groups[i] for i in mine], advantages[mine], policy, s))
-    with torch.no_grad():  # during the first update π is still π_old, so that one needs no extra pass
+    with torch.no_grad():  # π_old for the later updates, before the first one moves π
         for micro in itertools.chain(*updates[1:]):
             micro.old_logp = logprobs(policy, micro)
 
@@ -258,15 +258,15 @@ class Trainer:
         self.s, self.run, self.cluster, self.examples = s, run, run.cluster, examples
         self.models, self.judges = models, judges
         self.policy, self.engine = models.policy, models.engines["policy"]
-        self.viewers = [engine for role, engine in models.engines.items() if role != "completeness"]
+        self._image_engines = [engine for role, engine in models.engines.items() if role != "completeness"]
         self.loader = Loader(self.cluster, s.max_pixels)
-        self.chunk = max(s.images_per_step, 8)  # images at once, outside the training steps
+        self._chunk = max(s.images_per_step, 8)  # images at once, outside the training steps
         parameters = self.policy.trained_parameters().values()
         self.optimizer = torch.optim.AdamW(parameters, s.lr, weight_decay=s.weight_decay, fused=True)
         query_counts = [len(example.queries) for example in examples]
         self.sampler = QuerySampler(query_counts, s.queries_per_image, s.variance_weight, s.seed)
 
-    def step(self, items: list[Item], epoch: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    def step(self, items: list[LoadedExample], epoch: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """One step of GRPO on this rank's images. Returns the figures and the judged groups of all ranks."""
         s, seconds = self.s, dict[str, float]()
         with timed(seconds, "rollout"):
@@ -275,19 +275,19 @@ class Trainer:
         with timed(seconds, "judge"):
             scores, records = self.judge(groups)
         with timed(seconds, "update"):
-            scores = list(map(shuffled, groups, scores)) if s.shuffle_rewards else scores
+            scores = list(map(shuffle_scores, groups, scores)) if s.shuffle_rewards else scores
             rewards = torch.tensor([[score.reward for score in group] for group in scores], dtype=torch.float32)
             advantages = group_advantages(rewards.view(-1, s.group_size), s.divide_by_std)
             diagnostics = update(groups, advantages, self.models, self.optimizer, s)
         with timed(seconds, "sync"):
             self.policy.sync(self.engine)
         if s.weighs_queries:
-            for record in records:  # every rank keeps the whole sampler
-                asked = [query["index"] for query in record["queries"]]
-                self.sampler.update(record["example"], asked, [caption["answers"] for caption in record["captions"]])
+            self._reweigh_queries(records)
         return summarise(records, s.alpha) | diagnostics | self.sampler.spread() | {"seconds": seconds}, records
 
-    def rollout(self, items: list[Item], n: int, occasion: str, queries: list[list[int]] | None = None) -> list[Group]:
+    def rollout(
+        self, items: list[LoadedExample], n: int, occasion: str, queries: list[list[int]] | None = None
+    ) -> list[Group]:
         """Sample `n` captions for each image, to face the given queries or else all of them."""
         queries = queries or [list(range(len(item.example.queries))) for item in items]
         seeds = [derive_seed(self.s.seed, occasion, item.index) for item in items]
@@ -304,19 +304,25 @@ class Trainer:
     def validate(self, examples: list[Example], step: int) -> None:
         """Score held-out images on all their queries, with the same seeds each time."""
         records = []
-        for items in self.loader.stream(examples, in_batches(0, len(examples), self.chunk), self.viewers):
+        for items in self.loader.stream(examples, in_batches(0, len(examples), self._chunk), self._image_engines):
             records += self.judge(self.rollout(items, self.s.group_size, "validation"))[1]
         figures = summarise(records, self.s.alpha)
         self.run.log("validation", {"step": step, **figures, "groups": records[:_LOGGED_GROUPS]})
         self.cluster.print(f"validation at step {step}: {brief(figures)}")
 
-    def start_sampler(self) -> None:
+    def _reweigh_queries(self, records: list[dict[str, Any]]) -> None:
+        """Every rank keeps the whole sampler, so it learns from all ranks' groups."""
+        for record in records:
+            asked = [query["index"] for query in record["queries"]]
+            self.sampler.update(record["example"], asked, [caption["answers"] for caption in record["captions"]])
+
+    def _start_sampler(self) -> None:
         """Set each query's contribution to its failure rate over m tries. The work is shared and saved as it goes."""
         judge: Any = self.judges.completeness
         on_images, m = self.s.sampler_start == "image", self.s.sampler_tries
 
         def compute(done: int) -> Iterator[list[Any]]:
-            batches = self.cluster.progress(in_batches(done, len(self.examples), self.chunk), "Starting the sampler")
+            batches = self.cluster.progress(in_batches(done, len(self.examples), self._chunk), "Starting the sampler")
             engine = self.models.engines["completeness" if on_images else "policy"]
             for items in self.loader.stream(self.examples, batches, [engine]):
                 if on_images:
@@ -326,22 +332,22 @@ class Trainer:
                 yield [(item.index, initial_contributions(t).tolist()) for item, t in zip(items, tries, strict=True)]
 
         for index, contributions in self.run.accumulate("contributions", compute):
-            self.sampler.of(index)[:] = contributions
+            self.sampler.contributions_of(index)[:] = contributions
 
     def fit(self, schedule: Schedule, last_step: int, held_out: Dataset | None) -> None:
         """Go from the last checkpoint, or else from the start, to `last_step`."""
-        s, run, contributions = self.s, self.run, torch.from_numpy(self.sampler.contributions)
+        s, run, contributions = self.s, self.run, torch.from_numpy(self.sampler.contributions)  # shares its memory
         if run.checkpoint:
             self.cluster.print(f"Resuming from {run.checkpoint}")
             contributions[:] = load_checkpoint(run.checkpoint, self.policy, self.optimizer)["contributions"]
         self.policy.sync(self.engine)  # on a new run too, so that a broken sync shows at once
         if not run.checkpoint and s.weighs_queries and s.sampler_start != "uniform":
-            self.start_sampler()
+            self._start_sampler()
         if not run.checkpoint and held_out:
             self.validate(held_out.examples, 0)
 
         steps = range(run.step + 1, last_step + 1)
-        batches = self.loader.stream(self.examples, map(schedule.batch, steps), self.viewers)
+        batches = self.loader.stream(self.examples, map(schedule.batch, steps), self._image_engines)
         for step, items in zip(self.cluster.progress(steps, "Training", done=run.step), batches, strict=True):
             figures, records = self.step(items, schedule.epoch(step))
             run.log("metrics", {"step": step, "epoch": schedule.epoch(step), **figures})
@@ -356,6 +362,9 @@ class Trainer:
                 save_checkpoint(s.out, step, self.policy, self.optimizer, extras, s.keep_checkpoints)
             if step % s.save_every == 0 and step < last_step:
                 self.cluster.on_main(lambda: write_training_report(s.out))
+
+
+# From here on it is set-up, and no more GRPO.
 
 
 def train(s: Settings, judges: Judges | None = None) -> None:
@@ -402,7 +411,7 @@ def load_models(s: Settings, cluster: Cluster, judges: Judges | None = None) -> 
         s,
         cluster,
         names,
-        viewers=[role for role in names if role != "completeness" or starts_on_images],
+        shown_images=[role for role in names if role != "completeness" or starts_on_images],
         prompt=s.prompt,
         max_pixels=s.max_pixels,
         max_new_tokens=s.max_new_tokens,
@@ -412,10 +421,12 @@ def load_models(s: Settings, cluster: Cluster, judges: Judges | None = None) -> 
         with_reference=s.beta > 0,
     )
     prompts = read_prompts(s.judge_prompts, PROMPTS)
-    reader, viewer = models.engines.get("completeness"), models.engines.get("correctness")
+    completeness, correctness = models.engines.get("completeness"), models.engines.get("correctness")
     return models, judges or Judges(
-        ModelCompletenessJudge(reader, s.completeness_style, s.soft_completeness, prompts) if reader else None,
-        ModelCorrectnessJudge(viewer, s.correctness_style, prompts) if viewer else None,
+        ModelCompletenessJudge(completeness, s.completeness_style, s.soft_completeness, prompts)
+        if completeness
+        else None,
+        ModelCorrectnessJudge(correctness, s.correctness_style, prompts) if correctness else None,
     )
 
 

@@ -11,10 +11,10 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from runtime.data import Query
 from runtime.engine import Engine
 from runtime.models import Prompt
 from runtime.pictures import Picture
+from runtime.queries import Query
 
 # What varies comes last, so that an engine reads the rest once.
 PROMPTS = {

@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from judges import Judges, Verdict
-from runtime.data import Query
 from runtime.engine import Completion
-from runtime.loader import Item
+from runtime.loader import LoadedExample
+from runtime.queries import Query
 from runtime.seeds import random_stream
 from runtime.sentences import split_sentences
 
@@ -17,7 +17,7 @@ from runtime.sentences import split_sentences
 class Group:
     """The G captions of one image, which all face the same queries."""
 
-    item: Item
+    item: LoadedExample
     captions: list[Completion]
     query_ids: list[int]
     seed: int  # for the draw of sub-captions
@@ -87,13 +87,13 @@ def score_groups(groups: list[Group], judges: Judges, alpha: float, max_sub_capt
     return [[next(scores) for _ in group.captions] for group in groups]
 
 
-def shuffled(group: Group, scores: list[Score]) -> list[Score]:
+def shuffle_scores(group: Group, scores: list[Score]) -> list[Score]:
     """The group's scores in a random order. Updates keep their size and lose their meaning, which makes a control."""
     return [scores[i] for i in random_stream(group.seed, "shuffle").permutation(len(scores))]
 
 
 def group_record(group: Group, scores: list[Score]) -> dict[str, Any]:
-    """A judged group as plain data: a line of rollouts.jsonl, but for its step."""
+    """A judged group as plain data, which ranks exchange. The query sampler, the metrics and rollouts.jsonl read it."""
     example = group.item.example
     return {
         "example": group.item.index,

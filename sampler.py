@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from judges import CompletenessJudge, Judges, ModelCompletenessJudge
 from rewards import Group, score_groups
-from runtime.loader import Item
+from runtime.loader import LoadedExample
 from runtime.seeds import random_stream
 
-CONTRIBUTION_FLOOR = 0.1  # most queries start near 0, and would otherwise never be drawn
+_CONTRIBUTION_FLOOR = 0.1  # most queries start near 0, and would otherwise never be drawn
 
 
 def inclusion_probabilities(contributions: ArrayLike, k: int) -> np.ndarray:
@@ -33,10 +33,10 @@ def inclusion_probabilities(contributions: ArrayLike, k: int) -> np.ndarray:
 
 def initial_contributions(outcomes: ArrayLike) -> np.ndarray:
     """c = max(floor, the failure rate). `[m, n]` outcomes of m tries at n queries to `[n]`."""
-    return np.maximum(CONTRIBUTION_FLOOR, 1 - np.asarray(outcomes).mean(axis=0))
+    return np.maximum(_CONTRIBUTION_FLOOR, 1 - np.asarray(outcomes).mean(axis=0))
 
 
-def tries_on_images(judge: ModelCompletenessJudge, items: list[Item], m: int) -> list[np.ndarray]:
+def tries_on_images(judge: ModelCompletenessJudge, items: list[LoadedExample], m: int) -> list[np.ndarray]:
     """The supplement's start: the judge sees the image, and a try is one rotation of the options. `[m, n]` each."""
     asked = [(item.picture, query.rotated(i)) for item in items for i in range(m) for query in item.example.queries]
     right = iter(judge.look(asked))
@@ -57,13 +57,13 @@ class QuerySampler:
         self._starts = np.cumsum([0, *query_counts])
         self.contributions = np.ones(self._starts[-1])
 
-    def of(self, example: int) -> np.ndarray:
+    def contributions_of(self, example: int) -> np.ndarray:
         """A view of one example's contributions."""
         return self.contributions[self._starts[example] : self._starts[example + 1]]
 
     def draw(self, example: int, epoch: int) -> list[int]:
         """The indices of the queries to ask: a Bernoulli trial for each, and never none."""
-        c, random = self.of(example), random_stream(self.seed, "queries", epoch, example)
+        c, random = self.contributions_of(example), random_stream(self.seed, "queries", epoch, example)
         drawn = np.flatnonzero(random.random(len(c)) < inclusion_probabilities(c, self.k))
         return drawn.tolist() or [int(random.choice(len(c), p=c / c.sum()))]
 
@@ -72,7 +72,7 @@ class QuerySampler:
 
         The paper adds this at the end of each epoch. An example is drawn once an epoch, so adding it now is the same.
         """
-        self.of(example)[queries] += self.variance_weight * np.asarray(outcomes).var(axis=0)
+        self.contributions_of(example)[queries] += self.variance_weight * np.asarray(outcomes).var(axis=0)
 
     def spread(self) -> dict[str, float]:
         return {"contribution_mean": self.contributions.mean(), "contribution_std": self.contributions.std()}

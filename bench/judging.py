@@ -14,7 +14,7 @@ from judges import Judges, ModelCompletenessJudge, ModelCorrectnessJudge
 from rewards import Group, score_groups
 from runtime.data import load_dataset
 from runtime.example import EXAMPLE_FILE, example_photos
-from runtime.loader import Item
+from runtime.loader import LoadedExample
 from runtime.models import ModelSpec, Prompt
 from runtime.pictures import load_picture
 from runtime.transformers_engine import TransformersEngine
@@ -62,7 +62,7 @@ def main(data: Path | None = None, images: int = 2) -> None:
             "correctness": Judges(None, ModelCorrectnessJudge(viewer, s.correctness_style)),
         }
         # Fresh pictures, so that the judge can't reuse the policy's image features as it would in training.
-        items = [Item(i, i, each, load_picture(each.image, s.max_pixels)) for i, each in enumerate(examples)]
+        items = [LoadedExample(i, i, each, load_picture(each.image, s.max_pixels)) for i, each in enumerate(examples)]
         groups = [Group(item, captions[item.index], list(range(len(item.example.queries)))[:5], 0) for item in items]
         result[label] = {}
         for role, judge in judges.items():

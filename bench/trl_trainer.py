@@ -13,7 +13,7 @@ from rewards import Group
 from runtime.cluster import Cluster
 from runtime.data import Example
 from runtime.engine import Completion
-from runtime.loader import Item
+from runtime.loader import LoadedExample
 from runtime.models import ModelSpec, Prompt
 from runtime.node import Models
 from runtime.pictures import load_picture
@@ -97,7 +97,7 @@ def compare_gradients(s: grpo.Settings, photo: Path) -> dict[str, Any]:
     models = Models(Policy(spec, cluster), Policy(spec, cluster, trainable=False), {})
     (context,) = spec.encode([Prompt(s.prompt, picture)])
     captions = [Completion(picture, context, tokens, "", [0.0] * len(tokens), False) for tokens in sampled]
-    groups = [Group(Item(0, turn, Example("", photo, ()), picture), captions, [], 0) for turn in range(2)]
+    groups = [Group(LoadedExample(0, turn, Example("", photo, ()), picture), captions, [], 0) for turn in range(2)]
     gradients: list[dict[str, Any]] = []
 
     def record(*_: Any) -> None:

@@ -24,7 +24,7 @@ def chair(cases: Sequence[Case]) -> list[Item]:
     """CHAIRi = hallucinated mentions / mentions, and CHAIRs = the share of captions with any. Recall is pooled."""
     items = []
     for case in cases:
-        truth = true_objects(case.reference.objects or (), case.reference.descriptions)
+        truth = _true_objects(case.reference.objects or (), case.reference.descriptions)
         named = mentions(case.caption.text)
         invented = [words for words, name in named if name not in truth]
         classes = [name for _, name in named]
@@ -42,18 +42,18 @@ def chair_ratios(mentioned: Sequence[str], truth: set[str]) -> dict[str, tuple[f
     }
 
 
-def true_objects(labels: Iterable[str], human_captions: Iterable[str]) -> set[str]:
+def _true_objects(labels: Iterable[str], human_captions: Iterable[str]) -> set[str]:
     """The instance labels, and the objects that people named. A label outside COCO's 80 classes is left out."""
     labelled = {_phrases().get(tuple(label.lower().split())) for label in labels}
     return {name for name in labelled if name} | {name for text in human_captions for _, name in mentions(text)}
 
 
-def mentions(text: str) -> list[tuple[str, str]]:
-    """Each mention in order, as the words written and their COCO class."""
+def mentions(text: str, stop: int | None = None) -> list[tuple[str, str]]:
+    """Each mention in order, as the words written and their COCO class. With `stop`, those that begin before it."""
     tokens = list(_TOKEN.finditer(text))
     words = [token[0].lower() for token in tokens]
     found, start = [], 0
-    while start < len(words):
+    while start < len(words) and (stop is None or tokens[start].start() < stop):
         phrase = _phrase_at(words, start)
         is_colour = phrase == ("orange",) and not _FRUIT.match(" ".join(words[max(0, start - 1) : start + 3]))
         is_modifier = words[start] in _lexicon()["modifiers"] and _phrases().get(_phrase_at(words, start + 1))

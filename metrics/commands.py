@@ -13,7 +13,7 @@ from metrics.matching import match_lengths, matched_table
 from metrics.report import write_evaluation_report
 from metrics.results import RESULT_FORMAT, read_result
 from metrics.scene_graphs import PARSE_PROMPT, is_factual, normalise
-from metrics.settings import CaptureSettings, CompareSettings, HalfscoreSettings, ScoreSettings
+from metrics.settings import CaptureSettings, ChairSettings, CompareSettings, HalfscoreSettings
 from metrics.tables import table
 from metrics.wordnet import WordNet
 from runtime.errors import UserError
@@ -39,7 +39,7 @@ def run_halfscore(s: HalfscoreSettings, run: Evaluation) -> None:
     run.finish(items, [PARSE_PROMPT, CHECK_PROMPT], judge=s.judge, max_new_tokens=s.max_new_tokens)
 
 
-def run_chair(_: ScoreSettings, run: Evaluation) -> None:
+def run_chair(_: ChairSettings, run: Evaluation) -> None:
     cases = run.cases("COCO instance labels", lambda each: each.objects is not None)
     run.finish(chair(cases), human_captions=any(case.reference.descriptions for case in cases))
 

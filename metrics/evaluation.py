@@ -18,11 +18,11 @@ from metrics.settings import LARGE_JUDGE, ResultSettings, ScoreSettings
 from metrics.tables import table
 from runtime.benchmarks import image_problems, read_benchmarks
 from runtime.captions import Case, match_captions, read_captions
-from runtime.chat_endpoint import split_endpoint
+from runtime.chat import ChatSettings
 from runtime.chat_models import ChatModels
 from runtime.errors import UserError
 from runtime.files import writing
-from runtime.machine import visible_gpus
+from runtime.machine import require_gpu
 from runtime.references import Reference, list_problems
 
 _OUTPUTS = ("summary.json", "items.jsonl", "report.html", "pictures", "replies.jsonl", ".unpacked")
@@ -63,6 +63,7 @@ class Evaluation:
         """Write the result and print its table. `prompts` and `judge` are all that bears on the scores."""
         s = self._settings
         if prompts:  # a model was asked
+            assert isinstance(s, ChatSettings)
             judge |= {"prompts": _digest(prompts), "context": s.context, "constrain": s.constrain}
         name = self._name or " and ".join(value for key, value in judge.items() if key.endswith("_judge"))
         data = digest_references(self.references)
@@ -82,7 +83,8 @@ def evaluating(command: str, s: ResultSettings) -> Iterator[Evaluation]:
         raise UserError(f"{s.out} holds a training run or a model; give --out a folder of its own")
     protect_inputs([*s.data, *getattr(s, "captions", ())], [s.out / name for name in _OUTPUTS])
     require_gpu(s, [LARGE_JUDGE], getattr(s, "judge", ""))
-    with ChatModels(s, s.out / "replies.jsonl") as models, unpacking(s.out / ".unpacked") as folder:
+    running = s if isinstance(s, ChatSettings) else ChatSettings()
+    with ChatModels(running, s.out / "replies.jsonl") as models, unpacking(s.out / ".unpacked") as folder:
         yield Evaluation(command, s, models, folder)
 
 
@@ -106,15 +108,6 @@ def protect_inputs(inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
 def require_images(references: Sequence[Reference], remedy: str = "") -> None:
     if problems := image_problems(list(dict.fromkeys(references))):
         raise UserError(list_problems(list(problems.values())) + remedy)
-
-
-def require_gpu(s: Any, large_models: Sequence[str], model: str, flag_prefix: str = "") -> None:
-    """Refuse a default that would download gigabytes and then crawl. Naming an engine overrides this."""
-    if not split_endpoint(model) and model in large_models and not s.engine and not visible_gpus():
-        raise UserError(
-            f"{model} needs a GPU, and this machine has none. Use --preset small, or name another model or an "
-            f"endpoint (NAME@URL). To run it on the CPU all the same, add --{flag_prefix}engine transformers"
-        )
 
 
 def digest_references(references: Sequence[Reference]) -> str:

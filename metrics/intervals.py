@@ -14,7 +14,7 @@ import numpy as np
 from metrics.items import Item
 from runtime.seeds import random_stream
 
-RESAMPLES = 2000
+_RESAMPLES = 2000
 OVERALL = ""  # the key of the mean over data sets
 
 _RESAMPLES_AT_ONCE = 100
@@ -147,7 +147,7 @@ def _weights(strata: list[list[int]], images: int) -> Iterator[np.ndarray]:
     """How often each image is drawn: once each, and then at random. Every call yields the same."""
     yield np.ones((1, images))
     random = random_stream("bootstrap")
-    for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
+    for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE):
         weights = np.zeros((_RESAMPLES_AT_ONCE, images))
         for columns in strata:
             size = len(columns)

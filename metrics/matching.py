@@ -2,13 +2,13 @@
 
 Captions are paired by image. Where a metric's verdicts can be placed in the text, the longer of a pair is cut to the
 shorter one's words and counted again. Elsewhere only the pairs that are already about as long as each other are kept.
-No model is asked.
+No model is asked. Data sets are pooled, or one that is left with a single pair would weigh as much as any other.
 """
 
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from metrics.chair import chair_ratios, mentions
@@ -24,7 +24,7 @@ _NEAR = 0.8  # the shorter caption has at least this share of the longer one's w
 
 @dataclass(frozen=True)
 class Matched:
-    """One result against the first. With no pair, it has no scores."""
+    """One result against the first. With no pair, it has only `before`."""
 
     name: str
     method: str  # "cut" or "near"
@@ -33,6 +33,7 @@ class Matched:
     first: dict[str, Estimate]
     scores: dict[str, Estimate]
     differences: dict[str, Estimate]
+    before: dict[str, Estimate]  # the differences of all pairs, uncut
 
 
 def match_lengths(comparison: Comparison) -> list[Matched]:
@@ -44,12 +45,12 @@ def match_lengths(comparison: Comparison) -> list[Matched]:
 def matched_table(comparison: Comparison, matches: list[Matched]) -> Table:
     first = comparison.results[0].name
     rows = [["result", "score", first, "the result", "difference", "difference before matching"]]
-    notes = [_METHODS[matches[0].method]]
-    for each, before in zip(matches, comparison.differences, strict=True):
+    notes = [_METHODS[matches[0].method]] + ["Here the data sets are pooled."] * (len(comparison.summaries[0]) > 2)
+    for each in matches:
         names = sorted((name for name in each.differences if "/" not in name), key="length".__eq__)
         for i, name in enumerate(names):
             figures = [figures_cell(name, own[name]) for own in (each.first, each.scores)]
-            differences = [difference_cell(name, own.get(name)) for own in (each.differences, before[OVERALL])]
+            differences = [difference_cell(name, own.get(name)) for own in (each.differences, each.before)]
             rows.append(["" if i else each.name, name, *figures, *differences])
         note = f"{each.name}: {each.pairs:,} of {each.of:,} pairs of captions."
         if not each.pairs or each.differences["length"].images < FEW_IMAGES:
@@ -76,10 +77,15 @@ def _match(first: Result, other: Result) -> Matched:
         elif shorter and shorter >= _NEAR * longer:
             pairs.append(list(pair))
     head = other.name, "cut" if cut else "near", len(pairs), len(everything)
+    before = _difference(everything)
     if not pairs:
-        return Matched(*head, {}, {}, {})
-    base, items = zip(*pairs, strict=True)
-    return Matched(*head, estimate(base)[OVERALL], estimate(items)[OVERALL], paired_difference(items, base)[OVERALL])
+        return Matched(*head, {}, {}, {}, before)
+    base, own = (estimate(side)[OVERALL] for side in zip(*pairs, strict=True))
+    return Matched(*head, base, own, _difference(pairs), before)
+
+
+def _difference(pairs: Sequence[Sequence[Item]]) -> dict[str, Estimate]:
+    return paired_difference([pair[1] for pair in pairs], [pair[0] for pair in pairs])[OVERALL]
 
 
 def _pairs(first: Result, other: Result) -> Iterator[tuple[Item, Item]]:
@@ -87,14 +93,14 @@ def _pairs(first: Result, other: Result) -> Iterator[tuple[Item, Item]]:
     samples = defaultdict[tuple[str, str], tuple[list[Item], list[Item]]](lambda: ([], []))
     for side, result in enumerate((first, other)):
         for item in result.items:
-            samples[item.dataset, item.image][side].append(item)
+            samples[item.dataset, item.image][side].append(dataclasses.replace(item, dataset="all"))
     for ours, theirs in samples.values():
         yield from ((ours[i % len(ours)], theirs[i % len(theirs)]) for i in range(max(len(ours), len(theirs))))
 
 
 def _cut_chair(item: Item, words: int) -> Item:
-    """The classes are the whole caption's, so that a cut after the "baby" of "baby elephant" makes no person."""
-    named = item.details["mentions"][: len(mentions(first_words(item.caption or "", words)))]
+    """The whole caption is read, so that a cut after the "baby" of "baby elephant" makes no person."""
+    named = [name for _, name in mentions(item.caption or "", len(first_words(item.caption or "", words)))]
     return dataclasses.replace(item, ratios=chair_ratios(named, set(item.details["truth"])) | {"length": (words, 1)})
 
 

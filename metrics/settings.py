@@ -12,7 +12,8 @@ import tyro
 from metrics.scene_graphs import FACTUAL
 from runtime.chat import ChatSettings
 from runtime.errors import UserError
-from runtime.settings import parse_flags
+from runtime.references import Scoring
+from runtime.settings import Checked, parse_flags
 
 LARGE_JUDGE = "Qwen/Qwen3-VL-32B-Instruct"
 SENTENCES = "sentences"  # in place of a splitter model
@@ -23,7 +24,7 @@ _SMALL_VIEWER = "HuggingFaceTB/SmolVLM-500M-Instruct"
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSettings(ChatSettings):
+class DataSettings(Checked):
     data: tuple[Path, ...] = tyro.MISSING  # benchmark files or folders of images (docs/evaluation.md)
     preset: Literal["paper", "small"] = "paper"  # the defaults that other flags override
     image_root: Path | None = None  # folder that image paths are relative to, if not the data file's
@@ -37,7 +38,7 @@ class DataSettings(ChatSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CaptionSettings(DataSettings):
+class CaptionSettings(DataSettings, ChatSettings):
     """Caption a folder of photos, or the images of benchmark files."""
 
     out: Path = tyro.MISSING  # the captions file; the same command resumes
@@ -71,23 +72,26 @@ class ResultSettings(DataSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreSettings(ResultSettings):
-    """CHAIR and object recall, from COCO's instances and captions files. It needs no model."""
-
     captions: tuple[Path, ...] = tyro.MISSING  # the captions to score, all by one model
     skip_unmatched: bool = False  # leave out and count the captions of images that --data lacks
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrismSettings(ScoreSettings):
-    """Prism: a judge answers each benchmark question from the caption alone."""
-
-    judge: str = LARGE_JUDGE  # it is never shown the image
-    style: Literal["letter", "cloze"] = "letter"  # weigh the options' letters or, for a small judge, their words
-    scoring: Literal["relaxed", "anls", "contains", "judge"] | None = None  # of open questions; by default each set's
+class ChairSettings(ScoreSettings):
+    """CHAIR and object recall, from COCO's instances and captions files. It needs no model."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class HallucinationSettings(ScoreSettings):
+class PrismSettings(ScoreSettings, ChatSettings):
+    """Prism: a judge answers each benchmark question from the caption alone."""
+
+    judge: str = LARGE_JUDGE  # it is never shown the image
+    judge_style: Literal["letter", "cloze"] = "letter"  # weigh the options' letters or, for a small judge, their words
+    scoring: Scoring | None = None  # of open questions; by default each set's
+
+
+@dataclass(frozen=True, kw_only=True)
+class HallucinationSettings(ScoreSettings, ChatSettings):
     """Hallucinations: a judge checks each proposition of the caption against the image."""
 
     judge: str = LARGE_JUDGE  # a vision-language model
@@ -96,7 +100,7 @@ class HallucinationSettings(ScoreSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ArenaSettings(ScoreSettings):
+class ArenaSettings(ScoreSettings, ChatSettings):
     """CapArena: a judge compares the caption with each baseline's, in both orders."""
 
     judge: str = LARGE_JUDGE  # a vision-language model
@@ -104,7 +108,7 @@ class ArenaSettings(ScoreSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CaptureSettings(ScoreSettings):
+class CaptureSettings(ScoreSettings, ChatSettings):
     """CAPTURE: objects, attributes and relations against scene graphs or reference captions."""
 
     parser: str = FACTUAL  # an encoder-decoder model is read as FACTUAL, and any other is prompted
@@ -114,7 +118,7 @@ class CaptureSettings(ScoreSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HalfscoreSettings(ScoreSettings):
+class HalfscoreSettings(ScoreSettings, ChatSettings):
     """HalFscore: a judge lists the caption's hallucinated entries and the reference's omitted ones."""
 
     judge: str = LARGE_JUDGE  # it reads text only
@@ -126,7 +130,7 @@ class HalfscoreSettings(ScoreSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JudgesSettings(ResultSettings):
+class JudgesSettings(ResultSettings, ChatSettings):
     """How far to trust the training judges, on true and false captions or on a training file."""
 
     completeness_judge: str = ""  # tried on questions
@@ -148,12 +152,12 @@ class CompareSettings:
 
 _COMMANDS: dict[str, tuple[Any, dict[str, Any]]] = {  # each one's settings, and what `small` changes
     "caption": (CaptionSettings, {}),
-    "prism": (PrismSettings, {"judge": SMALL_READER, "style": "cloze"}),
+    "prism": (PrismSettings, {"judge": SMALL_READER, "judge_style": "cloze"}),
     "hallucination": (HallucinationSettings, {"judge": _SMALL_VIEWER, "splitter": SENTENCES}),
     "arena": (ArenaSettings, {"judge": _SMALL_VIEWER}),
     "capture": (CaptureSettings, {"parser": SMALL_READER, "embedder": SMALL_EMBEDDER}),
     "halfscore": (HalfscoreSettings, {"judge": SMALL_READER, "max_new_tokens": 768}),
-    "chair": (ScoreSettings, {}),
+    "chair": (ChairSettings, {}),
     "judges": (JudgesSettings, {}),
     "compare": (CompareSettings, {}),
 }

@@ -64,7 +64,7 @@ class TrainingSetWriter:
         images = [each for each in images if each.queries]
         yields = _yields(outcomes, Counter(generator for each in images for _, generator in each.queries))
         if len(images) < len(self._files):
-            cause = "No query passed. A small generator needs --style interview, and a small judge --judge-style cloze"
+            cause = "No query passed. Small models need --generator-style interview and --judge-style cloze"
             cause = "Only one image has queries, so none is left for --val-out" if images else cause
             raise UserError("\n".join([*(each.text() for each in (_yield_table(yields), *_listed(left_out))), cause]))
         splits = dict(zip(self._files, map(self._balanced, self._split(images)), strict=True))

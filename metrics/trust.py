@@ -14,12 +14,12 @@ from runtime.pictures import Picture
 from runtime.queries import LETTERS, Query
 from runtime.references import Reference
 
-STATED = 'Asked "{question}", anyone who sees this picture would answer: {answer}.'
+_STATED = 'Asked "{question}", anyone who sees this picture would answer: {answer}.'
 
-MakeJudge = Callable[[Any], Any]  # from an engine to one of the judges in judges.py
+_MakeJudge = Callable[[Any], Any]  # from an engine to one of the judges in judges.py
 
 
-def trust_correctness(references: Sequence[Reference], models: ChatModels, model: str, make: MakeJudge) -> list[Item]:
+def trust_correctness(references: Sequence[Reference], models: ChatModels, model: str, make: _MakeJudge) -> list[Item]:
     """AUC over all true and false captions, and the share of pairs in the right order, with ties as halves."""
     engine = _AsEngine(models, model)
     blank = Image.new("RGB", (1, 1))  # the model's own process reads the file
@@ -41,7 +41,7 @@ def trust_correctness(references: Sequence[Reference], models: ChatModels, model
     return items
 
 
-def trust_completeness(references: Sequence[Reference], models: ChatModels, model: str, make: MakeJudge) -> list[Item]:
+def trust_completeness(references: Sequence[Reference], models: ChatModels, model: str, make: _MakeJudge) -> list[Item]:
     """Accuracy with the answer stated and with no caption.
 
     The right option takes each place in turn, so a favourite letter earns exactly chance. A letter's edge is its score
@@ -54,7 +54,7 @@ def trust_completeness(references: Sequence[Reference], models: ChatModels, mode
             (caption, query.rotated(places))
             for query in reference.questions
             if isinstance(query, Query)
-            for caption in (STATED.format(question=query.question, answer=query.options[query.answer]), "")
+            for caption in (_STATED.format(question=query.question, answer=query.options[query.answer]), "")
             for places in range(len(query.options))
         ]
         for reference in references

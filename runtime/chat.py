@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from runtime.errors import UserError
 from runtime.extras import import_extra
-from runtime.settings import flag
+from runtime.settings import Checked
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class ChatSettings:
+class ChatSettings(Checked):
     """How models are run. A model is a hub name, a folder, or NAME@URL for an OpenAI-compatible endpoint."""
 
     engine: Literal["vllm", "transformers"] | None = None  # by default vLLM on GPUs and transformers elsewhere
@@ -32,15 +31,10 @@ class ChatSettings:
     constrain: bool = True  # hold replies to their JSON schema while decoding; they are validated either way
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._at_least(1, "processes", "tensor_parallel", "batch_size", "context", "concurrency")
         self._at_least(1024, "max_pixels")
         self._at_least(0, "retries")
-
-    def _at_least(self, least: int, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not least <= value < float("inf"):
-                raise UserError(f"{flag(name)} must be at least {least}, not {value}")
 
 
 @dataclass(frozen=True)

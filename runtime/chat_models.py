@@ -58,7 +58,7 @@ class ChatModels:
 
     def ask(self, model: str, asks: list[Ask], label: str = "Asking") -> list[Reply]:
         """A reply to each ask. Keep asks about one image together, so that it is read once. No label, no bar."""
-        setup: list[Any] = [model_identity(model), engine_for(model, self._settings)]
+        setup: list[Any] = [_identity(model), engine_for(model, self._settings)]
         setup += [self._settings.max_pixels, self._settings.context, self._settings.constrain]
         keys = [self._key(setup, ask) for ask in asks]
         pending = {key: ask for key, ask in zip(keys, asks, strict=True) if key not in self._saved}
@@ -98,7 +98,7 @@ class ChatModels:
         return hashlib.sha256(json.dumps([setup, fields]).encode()).hexdigest()[:32]
 
 
-def model_identity(model: str) -> list[Any]:
+def _identity(model: str) -> list[Any]:
     """The name, and for a folder the sizes and times of its files, since training rewrites `final/` in place."""
     if split_endpoint(model) or not os.path.isdir(model):
         return [model]

@@ -18,8 +18,6 @@ from runtime.images import decode_image, read_image_bytes
 from runtime.queries import LETTERS, Query, parse_query, parse_text, pick_field
 from runtime.records import Record, read_records
 
-__all__ = ["LETTERS", "Dataset", "Example", "Query", "load_dataset"]
-
 _ROWS_AT_ONCE = 64  # bounds the embedded images that are in memory
 _MAX_THREADS = 16
 

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class UserError(Exception):
@@ -22,3 +23,12 @@ def user_errors() -> Iterator[None]:
         sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def refuse_changes(folder: Path, changes: list[str]) -> None:
+    """A folder resumes only the experiment that began in it."""
+    if changes:
+        listed = "".join(f"  {change}\n" for change in changes)
+        raise UserError(
+            f"{folder} holds a different experiment:\n{listed}Restore these to resume it, or use another --out."
+        )

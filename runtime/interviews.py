@@ -42,7 +42,7 @@ def hold_interviews(models: ChatModels, generator: str, orders: list[Order]) -> 
     return proposals
 
 
-def weighing(question: str, options: Sequence[str], image: Path | None) -> Ask:
+def cloze_ask(question: str, options: Sequence[str], image: Path | None) -> Ask:
     """An ask for the probability of each option as the answer. The model is shown no list, so order can't matter."""
     return Ask(question + _BRIEFLY, image, choices=tuple(option[:1].upper() + option[1:] for option in options))
 
@@ -66,7 +66,7 @@ def _interview(models: ChatModels, generator: str, orders: list[Order]) -> list[
     written = ask([Ask(asked[i][1].question + _BRIEFLY, asked[i][0].image, max_new_tokens=6) for i in opened])
     answers = dict(zip(opened, map(_short_answer, written), strict=True))
     options = {i: _options(topic, answers.get(i)) for i, (_, topic) in enumerate(asked) if answers.get(i) != ""}
-    weighed = ask([weighing(asked[i][1].question, own, asked[i][0].image) for i, own in options.items()])
+    weighed = ask([cloze_ask(asked[i][1].question, own, asked[i][0].image) for i, own in options.items()])
     built = {i: _query(*asked[i], options[i], reply) for i, reply in zip(options, weighed, strict=True)}
     return regroup((built.get(i, "no short answer") for i in range(len(asked))), topics)
 

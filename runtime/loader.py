@@ -18,7 +18,7 @@ _KEPT_PICTURES = 64  # a small data set is prepared once for all epochs
 
 
 @dataclass(frozen=True)
-class Item:
+class LoadedExample:
     index: int  # in the data set
     position: int  # in the batch of all ranks
     example: Example
@@ -55,12 +55,14 @@ class Loader:
 
     def stream(
         self, examples: Sequence[Example], batches: Iterable[Sequence[int]], engines: Sequence[Engine]
-    ) -> Iterator[list[Item]]:
+    ) -> Iterator[list[LoadedExample]]:
         """This rank's share of each batch, which may be empty, with its pictures ready for `engines`."""
 
-        def load(batch: Sequence[int]) -> list[Item]:
+        def load(batch: Sequence[int]) -> list[LoadedExample]:
             mine = list(enumerate(batch))[self._cluster.rank :: self._cluster.size]
-            items = [Item(index, at, examples[index], self.picture(examples[index].image)) for at, index in mine]
+            items = [
+                LoadedExample(index, at, examples[index], self.picture(examples[index].image)) for at, index in mine
+            ]
             for item in items:
                 for engine in engines:
                     engine.prepare(item.picture)

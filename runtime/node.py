@@ -44,7 +44,7 @@ def place_models(
     settings: RunSettings,
     cluster: Cluster,
     names: dict[str, str],
-    viewers: list[str],
+    shown_images: list[str],
     *,
     prompt: str,
     max_pixels: int,
@@ -54,11 +54,11 @@ def place_models(
     freeze_vision: bool,
     with_reference: bool,
 ) -> Models:
-    """`names` gives the model of each role, "policy" first. `viewers` are the roles that will be shown images."""
+    """`names` gives the model of each role, "policy" first. `shown_images` are the roles that will be shown images."""
     on_gpu = cluster.device.type == "cuda"
     dtype = torch.bfloat16 if precision == "bf16" or (precision is None and on_gpu) else torch.float32
     roles = {role: (ModelSpec(name, max_pixels), judge_context) for role, name in names.items()}
-    for role in viewers:
+    for role in shown_images:
         _check_viewer(role, *roles[role])
     policy, _ = roles["policy"]
     roles["policy"] = policy, _longest_prompt(policy, prompt) + max_new_tokens

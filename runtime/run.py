@@ -13,7 +13,7 @@ from typing import Any
 
 from runtime.checkpoints import checkpoint_step, list_checkpoints
 from runtime.cluster import Cluster
-from runtime.errors import UserError
+from runtime.errors import UserError, refuse_changes
 from runtime.files import (
     append_lines,
     locked,
@@ -79,13 +79,11 @@ class Run:
         if not any((self.folder / name).exists() for name in ("metrics.jsonl", "contributions.jsonl", "checkpoints")):
             return  # it failed before there was anything to lose
         changes = [
-            f"  {flag(name)}: " + ("its content differs" if name in contents else f"was {before}, now {value}")
+            f"{flag(name)}: " + ("its content differs" if name in contents else f"was {before}, now {value}")
             for name, value in experiment.items()
             if (before := old["experiment"].get(name, value)) != value
         ]
-        if changes:
-            advice = "Restore these to resume it, or use another --out."
-            raise UserError("\n".join([f"{self.folder} holds a different experiment:", *changes, advice]))
+        refuse_changes(self.folder, changes)
         if last_step < self.step:
             raise UserError(f"{self.folder} is already at step {self.step}; raise --steps, or use another --out")
         self._config |= {"id": old["id"], "experiment": old["experiment"] | experiment}

@@ -16,8 +16,24 @@ from runtime.errors import UserError
 _S = TypeVar("_S")
 
 
+class Checked:
+    """Settings that refuse a number by its flag. Each `__post_init__` calls the next."""
+
+    def __post_init__(self) -> None:
+        pass
+
+    def _require(self, rule: str, holds: Callable[[float], bool], *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not (math.isfinite(value) and holds(value)):
+                raise UserError(f"{flag(name)} must be {rule}, not {value}")
+
+    def _at_least(self, least: float, *names: str) -> None:
+        self._require(f"at least {least}", lambda x: x >= least, *names)
+
+
 @dataclass(frozen=True)
-class RunSettings:
+class RunSettings(Checked):
     """None of these alters the experiment, so all may change when a run resumes."""
 
     data: Path | None = None  # training file (docs/data.md); without it, the built-in example runs
@@ -41,16 +57,10 @@ class RunSettings:
     timeout_minutes: float = 120  # how long a rank waits for the others, so longer than the slowest rollout
 
     def __post_init__(self) -> None:
-        self._require("at least 1", lambda x: x >= 1, "epochs", "steps", "save_every", "keep_checkpoints", "val_every")
-        self._require("at least 1", lambda x: x >= 1, "processes", "micro_batch_tokens")
-        self._require("at least 0", lambda x: x >= 0, "export_every")
+        self._at_least(1, "epochs", "steps", "save_every", "keep_checkpoints", "val_every")
+        self._at_least(1, "processes", "micro_batch_tokens")
+        self._at_least(0, "export_every")
         self._require("above 0", lambda x: x > 0, "timeout_minutes")
-
-    def _require(self, rule: str, holds: Callable[[float], bool], *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not (math.isfinite(value) and holds(value)):
-                raise UserError(f"{flag(name)} must be {rule}, not {value}")
 
     def experiment(self) -> dict[str, Any]:
         """The settings that a subclass adds, which a resumed run must keep."""

@@ -7,9 +7,10 @@ from pathlib import Path
 import tyro
 
 from runtime.benchmarks import read_benchmarks
-from runtime.data import Example, Query
+from runtime.data import Example
 from runtime.errors import UserError, user_errors
 from runtime.files import path_from, read_json, write_lines
+from runtime.queries import Query
 from runtime.references import Reference
 from runtime.seeds import random_stream
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import UserError
+from runtime.errors import UserError, refuse_changes
 from runtime.files import locked, read_json, write_text
 
 STUDY_FORMAT = 1
@@ -23,9 +23,7 @@ def claimed(out: Path, study: str, experiment: dict[str, Any], begun: bool = Tru
         old = read_json(path) if path.exists() else record
         if not isinstance(old, dict) or (old.get("format"), old.get("study")) != (STUDY_FORMAT, study):
             raise UserError(f"{path} is of another study, or of a later format; use another --out")
-        changes = [f"  {key}: was {old[key]}, now {new}" for key, new in record.items() if old.get(key, new) != new]
-        if changes and begun:
-            advice = "Restore these to resume it, or use another --out."
-            raise UserError("\n".join([f"{out} holds a different experiment:", *changes, advice]))
+        changes = [f"{key}: was {old[key]}, now {new}" for key, new in record.items() if old.get(key, new) != new]
+        refuse_changes(out, changes if begun else [])
         write_text(path, json.dumps(record, indent=2) + "\n")
         yield

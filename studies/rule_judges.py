@@ -7,8 +7,8 @@ import functools
 from collections import defaultdict
 
 from judges import Judges, Verdict
-from runtime.data import Query
 from runtime.pictures import Picture
+from runtime.queries import Query
 from runtime.sentences import split_sentences
 from studies import world
 

@@ -1,5 +1,6 @@
 """Supervised training on captions: cross-entropy under AdamW, with 10% warm-up and then a cosine decay."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from transformers import get_cosine_schedule_with_warmup
 
 from grpo import token_logprobs
 from runtime.checkpoints import checkpoint_step, export_model, list_checkpoints, load_checkpoint, save_checkpoint
-from runtime.files import append_lines, read_lines, remove_folder, write_lines
+from runtime.files import append_lines, read_lines, remove_folder, remove_leftovers, write_lines
 from runtime.models import Prompt
 from runtime.packing import Continuation
 from runtime.policy import Policy
@@ -39,12 +40,23 @@ def finetune(
         loss = _backward(policy, batch(step), micro_batch_tokens)
         rate = optimizer.param_groups[0]["lr"] = lr * factor(step)
         grad_norm = policy.step(optimizer, max_grad_norm=1.0)
+        if not math.isfinite(grad_norm):
+            cluster.print(f"warning: step {step} was skipped, as its gradient isn't finite; if many are, lower --lr")
         if cluster.is_main:
             append_lines(log, [{"step": step, "loss": loss, "lr": rate, "grad_norm": grad_norm}])
         if step % save_every == 0 and step < steps:
             save_checkpoint(out, step, policy, optimizer, {}, keep=1)
     export_model(out / "final", policy)
-    cluster.on_main(lambda: remove_folder(out / "checkpoints") if list_checkpoints(out) else None)
+    cluster.on_main(lambda: tidy_if_finished(out))
+
+
+def tidy_if_finished(out: Path) -> bool:
+    """Whether `out` has its final model. Its checkpoints are then deleted."""
+    if finished := (out / "final").exists():
+        remove_leftovers(out)
+        if (out / "checkpoints").exists():
+            remove_folder(out / "checkpoints")
+    return finished
 
 
 def _backward(policy: Policy, pairs: Pairs, micro_batch_tokens: int) -> float:

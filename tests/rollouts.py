@@ -14,7 +14,7 @@ from rewards import Group
 from runtime.cluster import Cluster
 from runtime.engine import Completion
 from runtime.launch import launch
-from runtime.loader import Item
+from runtime.loader import LoadedExample
 from runtime.models import ModelSpec, Prompt
 from runtime.node import Models
 from runtime.policy import Policy, whole
@@ -38,7 +38,7 @@ def fixed_groups(spec, count):
         (context,) = spec.encode([Prompt("Describe.", picture)])
         sampled = [[*random.integers(256, size=random.integers(11)).tolist(), spec.stop_ids[0]] for _ in range(3)]
         captions = [Completion(picture, context, tokens, "", [-5.0] * len(tokens), False) for tokens in sampled]
-        groups.append(Group(Item(i, i, None, picture), captions, [], 0))
+        groups.append(Group(LoadedExample(i, i, None, picture), captions, [], 0))
     return groups, random.random((count, 3)).tolist()
 
 

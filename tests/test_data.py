@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 from runtime import data
-from runtime.data import Example, Query, load_dataset
+from runtime.data import Example, load_dataset
 from runtime.errors import UserError
-from runtime.queries import parse_query
+from runtime.queries import Query, parse_query
 from runtime.records import MAX_ROW_CHARACTERS
 
 QUERY = {"question": "Café colour?", "options": {"A": "red", "B": "blue"}, "answer": "B"}

@@ -10,11 +10,11 @@ from judges import (
     Verdict,
 )
 from metrics.probe import probe, report_probe
-from runtime.data import Query
 from runtime.errors import UserError
 from runtime.example import captioned_examples
 from runtime.models import ModelSpec
 from runtime.prompts import read_prompts
+from runtime.queries import Query
 from runtime.transformers_engine import TransformersEngine
 from tests.helpers import MAX_PIXELS, VISION_FAMILIES, noise
 

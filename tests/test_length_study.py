@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 import sys
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -20,13 +21,14 @@ from runtime.references import Reference
 from runtime.transformers_engine import TransformersEngine
 from studies import supervised, world
 from studies.length import __main__ as length
-from studies.length import drawn
+from studies.length import drawn, training
 from studies.length.corpus import SOURCES, Corpus
 from studies.length.generation import VIEWS, constrain
 from studies.length.model import assemble
 from studies.length.outcome import Outcome
 from studies.length.plots import band_means
 from studies.length.report import write_report
+from studies.length.settings import PRESETS
 from tests.evaluation import Endpoint, case, run, summary, write_wordnet
 from tests.helpers import final_weights, finish, noise, plain_logprobs, same_weights, start
 from tests.published import save_siglip, write_published
@@ -97,34 +99,46 @@ def test_the_drawn_worlds_measures_by_hand():
 
 
 def test_the_tables_take_the_papers_subsets(tmp_path):
-    """Short captions are vague about the second scene, and the synthetic model adds a false sentence to each."""
-    names = ["some-0", "some-1", "some-2"]
+    """Scene 1's short caption has no attribute, scene 2's long one no relation, and one of scene 3's no attribute.
+
+    The synthetic model's constrained captions end in a false sentence.
+    """
+    names = [f"some-{i}" for i in range(5)]
 
     def text(source, view, name):
         scene = world.scene(name)
-        if source == "short":
+        if (source, name) == ("short", "some-1") or (source, view, name) == ("long", "unconstrained", "some-3"):
             place, facts = next(iter(scene.cells.items()))
-            return world.sentence(place, {"kind": facts["kind"]} if name == "some-1" else facts)
-        return drawn.long_caption(scene) + " Nonsense." * (source == "synthetic" and view == "constrained")
+            return world.sentence(place, {"kind": facts["kind"]})
+        whole = drawn.short_caption(scene) if source == "short" else drawn.long_caption(scene)
+        return whole + " Nonsense." * ((source, view) == ("synthetic", "constrained"))
 
     keys = [(source, view, seed) for source in SOURCES for view in VIEWS for seed in (0, 1)]
     groups = [[scene_case(text(source, view, name), name, str(seed)) for name in names] for source, view, seed in keys]
     test = [each.reference for each in groups[0]]
     corpus = Corpus([test[0].path], {source: [test[0].descriptions[0]] for source in SOURCES}, test, {})
-    outcome = Outcome("Label.", [corpus] * 2, dict(zip(keys, drawn.DrawnWay(None).score(groups)[0], strict=True)))
-    write_report(tmp_path, outcome, "drawn")
+    scores = dict(zip(keys, drawn.DrawnWay(None).score(groups)[0], strict=True))
+    scores["long", "constrained", 0]["capture"][2].details["relations"] = []
+    write_report(tmp_path, Outcome("Label.", [corpus] * 2, scores), "drawn")
 
     tables = (tmp_path / "results.md").read_text().split("## ")[1:]
     first, second, third, effects, _ = (
-        {line.split(" | ")[0][2:]: line[:-2].split(" | ")[1:] for line in each.splitlines() if " | " in line}
-        for each in tables
+        [line[2:-2].split(" | ")[1:] for line in each.splitlines() if " | " in line][1:] for each in tables
     )
-    assert "on the 4 pairs" in tables[0] and "on the 6 pairs" in tables[1]
-    assert first["short"][4] == "100.0" and third["short"][2].startswith("66.7 [") and third["short"][6] == "4"
-    assert first["long"][:10] == ["100.0"] * 10 == ["100.0"] * 2 + second["synthetic"][1:9]
-    assert effects["origin: synthetic − long"][-1] == "-100.0 [-100.0, -100.0]"
-    assert effects["no constraint: synthetic"][-1] == "+100.0 [+100.0, +100.0]"
-    assert effects["length: long − short"][-2] == "+0.0 [+0.0, +0.0]"
+    assert "on the 7 pairs" in tables[0] and "on the 8 pairs" in tables[1]
+    assert first[0][4] == "100.0" and third[0][2].startswith("80.0 [") and third[0][6:] == ["8", "10"]
+    assert first[1][:10] == ["100.0"] * 10 and [row[1] == "100.0" for row in second] == [True, True, False, True]
+    assert [row[-1] for row in effects] == [f"{x:+.1f} [{x:+.1f}, {x:+.1f}]" for x in (0, -100, 0, 100)]
+
+
+def test_a_stage_lets_go_of_its_model(parts, cluster, tmp_path, monkeypatch):
+    """Activation checkpointing makes even one CPU rank shard, as GPUs do."""
+    held = []
+    monkeypatch.setattr(training, "finetune", lambda policy, *_: held.append(weakref.ref(policy.model)))
+    assemble(tmp_path / "model", parts["vision"], parts["qwen2"], 0)
+    s = dataclasses.replace(PRESETS["small"], activation_checkpointing=True)
+    training.train_stage(s, cluster, tmp_path / "model", Corpus([], {}, [], {}), "short", tmp_path, 0)
+    assert held[0]() is None
 
 
 def test_object_mentions_by_band_of_length():
@@ -185,14 +199,16 @@ def test_the_published_path_trains_two_stages_on_any_ranks_and_resumes(photo_fla
 
     def stop_once(out, step, *rest, **options):
         save(out, step, *rest, **options)
-        if step == 3:
+        if (out.name, step) in {("stage-1", 3), ("long", 1)}:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(supervised, "save_checkpoint", stop_once)
     with pytest.raises(SystemExit):
         main(*flags, "--out", one)
     before = {n: each.clone() for n, each in load_file(one / "seed-0/stage-1/assembled/model.safetensors").items()}
-    main(*flags, "--out", one)
+    with pytest.raises(SystemExit):
+        main(*flags, "--out", one)
+    main(*flags, "--out", one, "--max-new-tokens", 5)
 
     def moved(old, new):
         return {
@@ -210,6 +226,10 @@ def test_the_published_path_trains_two_stages_on_any_ranks_and_resumes(photo_fla
     run(
         "compare", *(one / "seed-0" / source / "constrained" / "capture" for source in SOURCES), "--out", tmp_path / "c"
     )
+
+    shutil.rmtree(one / "data")
+    with pytest.raises(SystemExit, match="projector_epochs: was 3"):
+        main(*flags, "--out", one, "--projector-epochs", 9)
 
     finish(start("-m", "studies.length", *flags, "--out", two, "--processes", 2))  # the last batch has one image
     for stage, steps in {"stage-1": 6, **dict.fromkeys(SOURCES, 2)}.items():
@@ -236,6 +256,7 @@ def test_what_cant_run_is_refused_before_training(photo_flags, parts, tmp_path):
         ([*flags, *files, "--language", parts["vision"]], "causal text model"),
         ([*flags, *files[:-2]], "both regions and a scene graph"),
         ([*flags, *files[:-2], files[-1]], "No test image has 10 objects"),
+        ([*flags, *files, "misspelt.json"], "misspelt.json: no such file"),
         (["--seeds", 0], "--seeds must be above 0"),
     ):
         with pytest.raises(SystemExit, match=message):

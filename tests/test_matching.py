@@ -52,7 +52,20 @@ def test_a_gain_that_is_only_a_shorter_caption_vanishes_and_a_real_one_stays(tmp
 
 def test_a_cut_inside_a_name_invents_no_object():
     long, short = (chair([case(text, objects={"elephant"})]) for text in ("A baby elephant stands.", "An elephant."))
-    assert values(matched("chair", long, short).first)["chair_i"] == 0
+    assert values(matched("chair", long, short).first)["chair_s"] == 0
+
+
+def test_a_cut_counts_no_mention_from_beyond_it():
+    texts = ("A man in an orange shirt waits for a bus.", "A man stands very still.")
+    assert values(matched("chair", *(chair([case(text, objects={"person"})]) for text in texts)).first)["chair_i"] == 0
+
+
+def test_a_data_set_with_one_pair_weighs_as_one_pair():
+    def side(score):
+        return [*items(*[(10, 1)] * 9), scored(case("word", "z.png", "other"), {"accuracy": (score, 1)})]
+
+    result = matched("prism", side(0), side(1))
+    assert values(result.differences)["accuracy"] == values(result.before)["accuracy"] == approx(0.1)
 
 
 def test_propositions_beyond_the_cut_are_not_counted():

@@ -16,12 +16,13 @@ from pytest import approx
 import cccaption
 from cccaption import _Candidate, _flaw, _QuerySet, diversity, least_contributing
 from runtime.chat import Reply
-from runtime.data import Query, load_dataset
+from runtime.data import load_dataset
 from runtime.example import captioned_examples
 from runtime.files import read_lines
 from runtime.images import load_image
 from runtime.interviews import hold_interviews
 from runtime.photos import select_photos
+from runtime.queries import Query
 from runtime.quizzes import Order, read_quiz
 from runtime.seeds import random_stream
 from tests.evaluation import Endpoint, paint, summary
@@ -215,7 +216,7 @@ def job(tmp_path, monkeypatch):
     with Endpoint(quiz_master) as server:
         generators = [server.model.replace("judge", name) for name in ("one", "two")]
         words = [tmp_path / "photos", "--out", tmp_path / "sets" / "train.jsonl", "--judge", server.model]
-        words += ["--queries", 5, "--min-diversity", 0, "--min-side", 8, "--blind-test", "--generators", *generators]
+        words += ["--set-size", 5, "--min-diversity", 0, "--min-side", 8, "--blind-test", "--generators", *generators]
         yield server, words, tmp_path / "sets"
 
 
@@ -276,7 +277,7 @@ def test_it_resumes_without_asking_again_and_gives_the_same_file(job):
 def test_a_file_that_was_edited_or_is_someone_elses_is_kept(job):
     _, words, sets = job
     run(*words)
-    run(*words, "--queries", 4)  # its own file may be replaced
+    run(*words, "--set-size", 4)  # its own file may be replaced
     (sets / "train.jsonl").write_text(edited := (sets / "train.jsonl").read_text().replace("right", "corrected"))
     with pytest.raises(SystemExit, match="edited since"):
         run(*words)
@@ -291,7 +292,7 @@ def test_a_file_that_was_edited_or_is_someone_elses_is_kept(job):
         (["--out", "."], "is a folder"),
         (["--judge", cccaption.Settings.judge], "needs a GPU"),
         (["--judge", "./misspelt"], "can't load this model"),
-        (["--style", "interview"], "use --style quiz"),
+        (["--generator-style", "interview"], "use --generator-style quiz"),
     ],
 )
 def test_mistakes_are_refused_before_a_model_is_asked(job, flags, message):
@@ -342,7 +343,7 @@ def test_the_small_preset_interviews_a_local_model(models, tmp_path, monkeypatch
     for name in ("_SURE", "_AFFIRMED"):  # random weights are sure of nothing
         monkeypatch.setattr(f"runtime.interviews.{name}", 0)
     paint(tmp_path / "photos" / "red.png")
-    tiny = ["--generators", models["idefics3"], "--judge", models["idefics3"], "--min-side", 8, "--queries", 4]
+    tiny = ["--generators", models["idefics3"], "--judge", models["idefics3"], "--min-side", 8, "--set-size", 4]
     run(tmp_path / "photos", "--preset", "small", "--out", tmp_path / "train.jsonl", *tiny)
     assert load_dataset(tmp_path / "train.jsonl").summary()["answers"] == dict.fromkeys("ABCD", 1)
     (counts,) = summary(tmp_path / "train.jsonl.work")["generators"].values()
@@ -352,7 +353,7 @@ def test_the_small_preset_interviews_a_local_model(models, tmp_path, monkeypatch
 def test_a_generator_that_writes_nothing_usable_is_an_error_with_the_counts(job):
     server, words, sets = job
     server.script = lambda *_: "A nice photo."
-    with pytest.raises(SystemExit, match=r"(?s)isn't JSON.*--style interview"):
+    with pytest.raises(SystemExit, match=r"(?s)isn't JSON.*--generator-style interview"):
         run(*words)
     assert not (sets / "train.jsonl").exists()
 

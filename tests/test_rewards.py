@@ -6,9 +6,10 @@ from pytest import approx
 from judges import Judges, Verdict
 from metrics.rollouts import summarise
 from rewards import Group, draw_sub_captions, group_record, mix, score_groups
-from runtime.data import Example, Query
+from runtime.data import Example
 from runtime.engine import Completion
-from runtime.loader import Item
+from runtime.loader import LoadedExample
+from runtime.queries import Query
 
 QUERIES = (
     Query("Which vehicle?", ("bus", "car"), 0),
@@ -34,7 +35,7 @@ class WordJudge:
 
 def group(*texts):
     captions = [Completion(None, [1], [2] * (1 + len(text.split())), text, [], False) for text in texts]
-    return Group(Item(0, 0, Example("a.jpg", "a.jpg", QUERIES), None), captions, [0, 2], seed=0)
+    return Group(LoadedExample(0, 0, Example("a.jpg", "a.jpg", QUERIES), None), captions, [0, 2], seed=0)
 
 
 def test_the_mix_by_hand():

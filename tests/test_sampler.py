@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from runtime.data import Example, Query
-from runtime.loader import Item, Schedule
+from runtime.data import Example
+from runtime.loader import LoadedExample, Schedule
+from runtime.queries import Query
 from sampler import QuerySampler, inclusion_probabilities, initial_contributions, tries_on_images
 
 
@@ -33,14 +34,14 @@ def test_probabilities_sum_to_k_and_are_proportional_below_the_cap():
 
 def test_queries_are_drawn_at_their_inclusion_probabilities():
     sampler = QuerySampler([2, 4], k=3, variance_weight=1, seed=0)
-    sampler.of(1)[:] = [1, 3, 5, 20]
+    sampler.contributions_of(1)[:] = [1, 3, 5, 20]
     counts = np.bincount([query for epoch in range(4000) for query in sampler.draw(1, epoch)])
     assert counts / 4000 == approx([0.25, 0.75, 1, 1], abs=0.02)
 
 
 def test_an_empty_draw_falls_back_on_one_query_by_contribution():
     sampler = QuerySampler([2], k=1, variance_weight=1, seed=0)
-    sampler.of(0)[:] = [1, 3]
+    sampler.contributions_of(0)[:] = [1, 3]
     draws = [sampler.draw(0, epoch) for epoch in range(4000)]
     assert all(draws)
     empty = 0.75 * 0.25
@@ -64,7 +65,7 @@ def test_a_try_on_the_image_is_one_rotation_of_the_options():
             return [float(q.answer == 0 or q.options[q.answer] == "red") for _, q in items]
 
     queries = Query("?", ("a", "b", "c", "d"), 2), Query("?", ("a", "red", "c", "d"), 1)
-    (outcomes,) = tries_on_images(AlwaysAOrRed(), [Item(0, 0, Example("", None, queries), None)], 4)
+    (outcomes,) = tries_on_images(AlwaysAOrRed(), [LoadedExample(0, 0, Example("", None, queries), None)], 4)
     assert outcomes.T.tolist() == [[0, 0, 1, 0], [1, 1, 1, 1]]
 
 

@@ -10,13 +10,14 @@ from pytest import approx
 import grpo
 from judges import Judges
 from rewards import Group
-from runtime.data import Query, load_dataset
+from runtime.data import load_dataset
 from runtime.engine import Completion
 from runtime.files import read_lines
-from runtime.loader import Item
+from runtime.loader import LoadedExample
 from runtime.models import ModelSpec, Prompt
 from runtime.pictures import Picture
 from runtime.policy import Policy
+from runtime.queries import Query
 from runtime.sentences import split_sentences
 from runtime.transformers_engine import TransformersEngine
 from studies import ablation, coco_queries, photos, supervised, world
@@ -125,7 +126,12 @@ def test_the_ablations_measures_by_hand(tmp_path):
     examples = load_dataset(world.write_scenes(tmp_path, "some", 2)).examples
     true = [world.sentence(*cell) for cell in world.scene("some-0").cells.items()]
     groups = [
-        Group(Item(0, 0, each, None), [Completion(None, [], [1, 2], text, [], False)], range(len(each.queries)), 0)
+        Group(
+            LoadedExample(0, 0, each, None),
+            [Completion(None, [], [1, 2], text, [], False)],
+            range(len(each.queries)),
+            0,
+        )
         for each, text in zip(examples, (" ".join(true), "Nonsense."), strict=True)
     ]
     scores = ablation.score(groups)

@@ -8,7 +8,7 @@ from metrics.evaluation import digest_references
 from metrics.results import Result, write_result
 from runtime.captions import CAPTIONS_FORMAT, Caption, Case
 from runtime.cluster import Cluster
-from runtime.errors import user_errors
+from runtime.errors import UserError, user_errors
 from runtime.files import path_from, write_lines
 from runtime.launch import is_first_process, launch
 from runtime.settings import parse_flags
@@ -32,6 +32,8 @@ _HELP = (
 def train(s: Settings, way: Way) -> None:
     """All ranks run this. It passes over whatever is finished."""
     cluster = Cluster()
+    if cluster.size > 1 and isinstance(way, DrawnWay):
+        raise UserError("The drawn world runs in one process; start it without a launcher")
     for seed in range(s.seeds):
         data, start = way.data_folder(seed), s.out / f"seed-{seed}" / "stage-1"
         if cluster.is_main and not is_saved(data):
@@ -97,7 +99,8 @@ def main() -> None:
             return run_ranks()
         under_launcher = "RANK" in os.environ
         way.check()
-        with claimed(s.out, "length", s.experiment(), begun=is_saved(way.data_folder(0)) or isinstance(way, DrawnWay)):
+        begun = is_saved(way.data_folder(0)) or any((s.out / name).exists() for name in ("seed-0", "scenes"))
+        with claimed(s.out, "length", s.experiment(), begun):
             run_ranks()
             if under_launcher:  # whose other ranks hold their GPUs, and whose variables would mislead the judges' vLLM
                 print("Training is done. To score it, run the same command without the launcher.")

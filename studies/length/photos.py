@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from metrics.capture import WEIGHTS, capture, is_rich
-from metrics.evaluation import require_gpu
 from metrics.halfscore import halfscore
 from metrics.items import Item
 from metrics.scene_graphs import is_factual, normalise
@@ -22,11 +21,11 @@ from runtime.cluster import Cluster
 from runtime.errors import UserError
 from runtime.extras import import_extra
 from runtime.files import remove_folder
-from runtime.machine import count_ranks, visible_gpus
+from runtime.machine import count_ranks, require_gpu, visible_gpus
 from runtime.references import Reference
 from runtime.settings import flag
 from studies.length import stand_ins
-from studies.length.corpus import SHORT, Corpus
+from studies.length.corpus import SHORT, SYNTHETIC, Corpus, is_saved
 from studies.length.model import PROJECTOR, assemble, check_parts
 from studies.length.published import match_published
 from studies.length.settings import PhotoSettings, PublishedSettings, StandInSettings
@@ -49,7 +48,11 @@ class PhotoWay:
         if needed:
             other = ", or use --preset small, which needs COCO alone" if s.data else ""
             raise UserError(f"Give {', '.join(map(flag, needed))} (docs/length.md){other}")
-        if s.language == PhotoSettings.language and not visible_gpus():
+        paths = [path for name in ("narratives", "sharegpt4v", "genome") for path in getattr(s, name, ())]
+        if missing := [path for path in paths if not path.is_file() and not is_saved(self.data_folder(0))]:
+            raise UserError(f"{missing[0]}: no such file; correct its path")
+        is_trained = (s.out / f"seed-{s.seeds - 1}" / SYNTHETIC / "final").exists()
+        if s.language == PhotoSettings.language and not (visible_gpus() or is_trained):
             raise UserError(f"{s.language} needs GPUs, and this machine has none; use --preset small or --language")
         check_parts(s.vision, s.language)
         require_gpu(s.scoring, [LARGE_JUDGE], s.scoring.judge, "scoring.")

@@ -19,6 +19,7 @@ from studies.length.generation import CONSTRAINED, UNCONSTRAINED, VIEWS
 from studies.length.outcome import Arm, Outcome, scores_of, silence_as_zero
 from studies.seeds import with_interval
 
+_ARMS: list[Arm] = [(source, view) for source in SOURCES for view in VIEWS]
 _MAIN: list[Arm] = [(source, CONSTRAINED) for source in SOURCES]
 _BY_KIND = {
     f"{kind} {short}": f"{kind}_{name}" for kind in WEIGHTS for short, name in (("C", "precision"), ("V", "recall"))
@@ -47,6 +48,7 @@ def write_report(out: Path, outcome: Outcome, preset: str) -> str:
     subset = outcome.mentioning(_MAIN, "attributes", "relations")
     tables = [_table_1(outcome, subset), _table_2(outcome), _table_3(outcome), _effects(outcome)]
     tables += [_sentences(outcome)] if "sentences" in outcome.metrics else []
+    tables += [losses] if (losses := _losses(outcome)).rows[1:] else []
     corpus, seeds = outcome.corpora[0], len(outcome.corpora)
     lead = [
         outcome.label,
@@ -87,7 +89,6 @@ def _table_1(outcome: Outcome, subset: dict[Arm, list[Item]]) -> Table:
     notes = [
         f"Constrained generation. HalFscore is on all test images, and CAPTURE on the {len(subset[_MAIN[0]]):,} "
         f"{_unit(outcome)} where every model's caption has an attribute and a relation.",
-        *_unparsed(outcome, "halfscore"),
     ]
     return Table("Table 1: length and origin", rows, notes)
 
@@ -112,7 +113,7 @@ def _table_3(outcome: Outcome) -> Table:
         f"CAPTURE on all its {len(items):,} {_unit(outcome)}, constrained, with 95% intervals from a bootstrap over "
         "images. Here alone, a caption with no concept of a kind gets 0 for its correctness."
     )
-    return Table("Table 3: by concept type", rows, [note, *_unparsed(outcome, "capture")])
+    return Table("Table 3: by concept type", rows, [note])
 
 
 def _effects(outcome: Outcome) -> Table:
@@ -138,7 +139,7 @@ def _effect(key: str, seeds: list[Estimate]) -> str:
 
 def _sentences(outcome: Outcome) -> Table:
     rows = [["captions", "generation", *_SENTENCES, "true, by seed"]]
-    for arm in [(source, view) for source in SOURCES for view in VIEWS]:
+    for arm in _ARMS:
         seeds = [_cells(scores_of(items), {"": "true"})[0] for items in outcome.by_seed(arm, "sentences")]
         rows.append([*arm, *_cells(scores_of(outcome.pooled(arm, "sentences")), _SENTENCES), "; ".join(seeds)])
     shares = "; ".join(f"{100 * true_share(corpus, SYNTHETIC):.1f}" for corpus in outcome.corpora)
@@ -162,7 +163,11 @@ def _unit(outcome: Outcome) -> str:
     return "images" if len(outcome.corpora) == 1 else "pairs of an image and a seed"
 
 
-def _unparsed(outcome: Outcome, metric: str) -> list[str]:
-    counts = {arm[0]: sum(bool(item.unparsed) for item in outcome.pooled(arm, metric)) for arm in _MAIN}
-    listed = ", ".join(f"{count:,} {source}" for source, count in counts.items())
-    return [f"Captions that {metric} left unscored, as a reply was unusable: {listed}."] * any(counts.values())
+def _losses(outcome: Outcome) -> Table:
+    rows = [["captions", "generation", "cut off", *(f"unscored by {metric}" for metric in outcome.metrics)]]
+    for arm in _ARMS:
+        counts = [sum(bool(item.truncated) for item in outcome.pooled(arm, "halfscore"))]
+        counts += [sum(bool(item.unparsed) for item in outcome.pooled(arm, metric)) for metric in outcome.metrics]
+        rows += [[*arm, *(f"{count:,}" for count in counts)]] if any(counts) else []
+    note = "A caption is cut off at --max-new-tokens, and is unscored if a reply about it or its reference is unusable."
+    return Table("Captions that were cut off or left unscored", rows, [note])

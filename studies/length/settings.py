@@ -1,22 +1,20 @@
 """The study's flags. The paper's values are the `paper` preset's; docs/length.md says which are ours."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from metrics.settings import LARGE_JUDGE, SMALL_EMBEDDER, SMALL_READER, CaptureSettings
 from runtime.chat import ChatSettings
-from runtime.errors import UserError
-from runtime.settings import flag
+from runtime.settings import Checked
 
 # These may change when a study resumes.
 _FREE = {"out", "seeds", "save_every", "processes", "micro_batch_tokens", "activation_checkpointing", "scoring"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(Checked):
     preset: Literal["drawn", "paper", "small"]  # drawn scenes, the published data, or stand-ins for it
     out: Path  # the same command resumes in it
     seeds: int = 1  # repeats of all training
@@ -29,9 +27,7 @@ class Settings:
     activation_checkpointing: bool = False  # recompute each layer in the backward pass, to save memory
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if type(value) in (int, float) and not 0 < value < math.inf:
-                raise UserError(f"{flag(name)} must be above 0, not {value}")
+        self._require("above 0", lambda x: x > 0, *(name for name, x in vars(self).items() if type(x) in (int, float)))
 
     def experiment(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _FREE}
@@ -73,6 +69,10 @@ class PhotoSettings(Settings):
     projector_epochs: int = 3  # of stage 1
     processes: int | None = None  # ranks that train; by default one for each visible GPU
     scoring: Scoring = dataclasses.field(default_factory=Scoring)
+
+    def experiment(self) -> dict[str, Any]:
+        """Here --max-new-tokens shapes no training data."""
+        return {name: value for name, value in super().experiment().items() if name != "max_new_tokens"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from runtime.policy import Policy
 from studies.length.corpus import Corpus
 from studies.length.generation import PROMPT
 from studies.length.settings import Settings
-from studies.supervised import Pairs, finetune
+from studies.supervised import Pairs, finetune, tidy_if_finished
 
 
 def train_stage(
@@ -32,7 +32,7 @@ def train_stage(
 
     `frozen` are `Policy`'s ways to freeze a part.
     """
-    if cluster.on_main((out / "final").exists):
+    if cluster.on_main(lambda: tidy_if_finished(out)):
         return
     cluster.print(f"Training {out}")
     spec, schedule = ModelSpec(str(start)), Schedule(len(corpus.images), s.batch_size, seed)
@@ -47,5 +47,6 @@ def train_stage(
     policy = Policy(spec, cluster, dtype, activation_checkpointing=s.activation_checkpointing, **frozen)
     finetune(policy, batch, epochs * schedule.steps_per_epoch, s.lr, out, s.save_every, s.micro_batch_tokens)
     del policy  # the next stage, or a judge, needs the memory
-    gc.collect()
     cluster.accelerator.free_memory()
+    gc.collect()  # only now that accelerate has let go of the model
+    torch.cuda.empty_cache()

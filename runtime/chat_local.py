@@ -34,7 +34,8 @@ class LocalBackend(Backend):
         positions = getattr(parts.text_config, "max_position_embeddings", None)
         self._context = min(settings.context, positions or settings.context)
         self._dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
-        self._picture = functools.lru_cache(_KEPT_PICTURES)(lambda path: load_picture(path, settings.max_pixels))
+        kept = max(_KEPT_PICTURES, settings.batch_size or 0)  # or a batch's pictures are prepared twice
+        self._picture = functools.lru_cache(kept)(lambda path: load_picture(path, settings.max_pixels))
 
     def answer(self, asks: list[Ask]) -> list[Reply]:
         if not self._sees and any(ask.image for ask in asks):

@@ -36,7 +36,7 @@ class Settings(Checked):
 @dataclass(frozen=True, kw_only=True)
 class DrawnSettings(Settings):
     quick: bool = False  # one seed and a few steps, to try the pipeline; the figures mean nothing
-    scenes: int = 12000  # training scenes, which all three sources describe
+    scenes: int = 9600  # training scenes, which all three sources describe
     vision_steps: int = 350  # of stage 1
     teacher_steps: int = 450  # of the model that writes the synthetic captions
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from runtime.chat import TOO_LONG, Ask, ChatSettings, Reply
 from runtime.chat_local import LocalBackend
+from runtime.decoding import prepacked
 from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.extras import import_extra
@@ -69,12 +70,13 @@ class TransformersBackend(LocalBackend):
         inputs = self._encode(asks).to(self._model.device)
         if not self._sees:
             inputs.pop("token_type_ids", None)
-        output = self._model.generate(
-            **{key: value.to(self._dtype) if value.is_floating_point() else value for key, value in inputs.items()},
-            max_new_tokens=first.max_new_tokens,
-            num_beams=_SEQ2SEQ_BEAMS if self._config.is_encoder_decoder and not steered else 1,
-            logits_processor=[_Steering(asks, [self._matcher(ask) for ask in asks])] if steered else None,
-        )
+        with prepacked(self._model, len(asks)):
+            output = self._model.generate(
+                **{key: value.to(self._dtype) if value.is_floating_point() else value for key, value in inputs.items()},
+                max_new_tokens=first.max_new_tokens,
+                num_beams=_SEQ2SEQ_BEAMS if self._config.is_encoder_decoder and not steered else 1,
+                logits_processor=[_Steering(asks, [self._matcher(ask) for ask in asks])] if steered else None,
+            )
         replies = []
         for tokens in output[:, 1 if self._config.is_encoder_decoder else inputs["input_ids"].shape[1] :].tolist():
             end = next((i for i, token in enumerate(tokens) if token in self._stop_ids), None)

@@ -37,7 +37,7 @@ def decode(
     samples: list[tuple[list[int], list[float]]] = [([], []) for _ in draws]
     live = list(range(len(samples)))
 
-    with torch.inference_mode(), _prepacked(model, len(samples)):
+    with torch.inference_mode(), prepacked(model, len(samples)):
         for step in range(max_new_tokens):
             tokens, logprobs = _draw(next_logits(spec, model, hidden), [draws[i][step] for i in live], temperature)
             for i, token, logprob in zip(live, tokens.tolist(), logprobs.tolist(), strict=True):
@@ -91,7 +91,7 @@ class _RoomyLayer(DynamicLayer):
 
 
 @contextmanager
-def _prepacked(model: Any, rows: int) -> Iterator[None]:
+def prepacked(model: Any, rows: int) -> Iterator[None]:
     """On an x86 CPU, run linear layers from weights that oneDNN has laid out once for the whole loop.
 
     With so few rows, the usual kernel spends half of its time laying them out again for every token.

@@ -50,15 +50,19 @@ def _read(
     paths: Sequence[Path], parse: Callable[[dict[str, Any]], _Row], name: str, left_out: Counter[str]
 ) -> dict[str, list[str]]:
     captions = defaultdict(list)
-    for record in (record for path in paths for record in read_rows(path)):
-        with at(record.place, _FORMATS):
-            image, text = parse(record.fields)
-            if image is None:
-                left_out[f"rows of {name} that aren't about COCO"] += 1
-            elif isinstance(text, str) and not text.strip():
-                left_out[f"blank captions of {name}"] += 1
-            else:
-                captions[image].append(parse_text(text, "the caption"))
+    for path in paths:
+        record = None
+        for record in read_rows(path):
+            with at(record.place, _FORMATS):
+                image, text = parse(record.fields)
+                if image is None:
+                    left_out[f"rows of {name} that aren't about COCO"] += 1
+                elif isinstance(text, str) and not text.strip():
+                    left_out[f"blank captions of {name}"] += 1
+                else:
+                    captions[image].append(parse_text(text, "the caption"))
+        if record is None:
+            raise UserError(f"{path}: no rows in it; download it again")
     return captions
 
 

@@ -9,7 +9,7 @@ from metrics.capture import WEIGHTS
 from metrics.intervals import OVERALL, Estimate, paired_difference
 from metrics.items import Item, count_words
 from metrics.results import summarise_items
-from metrics.tables import Table, difference_cell, figures_cell
+from metrics.tables import FEW_IMAGES, Table, difference_cell, figures_cell
 from runtime.files import write_bytes, write_text
 from studies.folders import STUDY_FORMAT
 from studies.length import plots
@@ -56,6 +56,8 @@ def write_report(out: Path, outcome: Outcome, preset: str) -> str:
         f"seed{'s' * (seeds > 1)}. C is correctness and V is coverage, both × 100. Lengths are in words.",
         *(f"Left out {count:,} {reason}." for reason, count in corpus.left_out.items()),
     ]
+    if len(corpus.test) < FEW_IMAGES:
+        lead.append(f"With under {FEW_IMAGES} test images, the intervals are too narrow to rely on.")
     summary = {
         "format": STUDY_FORMAT,
         "preset": preset,
@@ -127,7 +129,7 @@ def _effects(outcome: Outcome) -> Table:
     source = (
         "Student's, over seeds" if len(outcome.corpora) > 1 else "from a paired bootstrap over images, for one seed"
     )
-    return Table("Effects", rows, [f"On all images of each metric. The 95% intervals are {source}."])
+    return Table("Effects", rows, [f"On all images that a metric scored in both arms. The 95% intervals are {source}."])
 
 
 def _effect(key: str, seeds: list[Estimate]) -> str:

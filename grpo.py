@@ -420,14 +420,12 @@ def load_models(s: Settings, cluster: Cluster, judges: Judges | None = None) -> 
         freeze_vision=s.freeze_vision,
         with_reference=s.beta > 0,
     )
-    prompts = read_prompts(s.judge_prompts, PROMPTS)
-    completeness, correctness = models.engines.get("completeness"), models.engines.get("correctness")
-    return models, judges or Judges(
-        ModelCompletenessJudge(completeness, s.completeness_style, s.soft_completeness, prompts)
-        if completeness
-        else None,
-        ModelCorrectnessJudge(correctness, s.correctness_style, prompts) if correctness else None,
-    )
+    prompts, made = read_prompts(s.judge_prompts, PROMPTS), dict[str, Any]()
+    if engine := models.engines.get("completeness"):
+        made["completeness"] = ModelCompletenessJudge(engine, s.completeness_style, s.soft_completeness, prompts)
+    if engine := models.engines.get("correctness"):
+        made["correctness"] = ModelCorrectnessJudge(engine, s.correctness_style, prompts)
+    return models, judges or Judges(**made)
 
 
 def _defaults(preset: str | None, has_data: bool) -> Settings:

@@ -176,7 +176,7 @@ def test_unusable_models(models, pictures, tmp_path):
 def test_saved_replies_need_no_model_until_its_weights_change(models, tmp_path, monkeypatch):
     model = shutil.copytree(models["llama"], tmp_path / "model")
     first = ask(tmp_path, str(model), [Ask("x", max_new_tokens=2)])
-    monkeypatch.setattr(chat_local, "read_config", lambda name: 1 / 0)
+    monkeypatch.setattr(chat_local, "AnyModel", lambda *_: 1 / 0)
     assert ask(tmp_path, str(model), [Ask("x", max_new_tokens=2)]) == first
     (model / "model.safetensors").touch()
     with pytest.raises(ZeroDivisionError):

@@ -50,10 +50,6 @@ class Cluster:
         dist.all_gather_object(parts, items)
         return [item for part in parts for item in part]
 
-    def wait(self) -> None:
-        """Until every rank has come here."""
-        self.gather([])
-
     def on_main(self, work: Callable[[], _T]) -> _T:
         """Run `work` on rank 0 while the others wait, and give them all its result."""
         result: list[Any] = [work() if self.is_main else None]

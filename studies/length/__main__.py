@@ -1,6 +1,7 @@
 """The caption-length study: train one captioner on each source of captions, and score all three on unseen images."""
 
 import dataclasses
+import functools
 import os
 from pathlib import Path
 
@@ -36,15 +37,18 @@ def train(s: Settings, way: Way) -> None:
         raise UserError("The drawn world runs in one process; start it without a launcher")
     for seed in range(s.seeds):
         data, start = way.data_folder(seed), s.out / f"seed-{seed}" / "stage-1"
-        if cluster.is_main and not is_saved(data):
-            way.make_corpus(seed).save(data)
-        cluster.wait()
+        cluster.on_main(functools.partial(_prepare, way, seed))
         corpus = load_corpus(data)
         cluster.print(f"Seed {seed}: {len(corpus.images):,} matched images, and {len(corpus.test):,} to test on")
         way.stage_one(cluster, corpus, seed, start)
         for source in SOURCES:
             out = start.with_name(source)
             train_stage(s, cluster, start / "final", corpus, source, out, seed, freeze_vision=way.freeze_vision)
+
+
+def _prepare(way: Way, seed: int) -> None:
+    if not is_saved(folder := way.data_folder(seed)):
+        way.make_corpus(seed).save(folder)
 
 
 def evaluate(s: Settings, way: Way) -> Outcome:
@@ -64,10 +68,8 @@ def evaluate(s: Settings, way: Way) -> Outcome:
                 cases[source, view, seed] = list(map(Case, own, corpus.test))
 
     scores, judge = way.score(list(cases.values()))
-    outcome, data = (
-        Outcome(way.label, corpora, dict(zip(cases, scores, strict=True))),
-        digest_references(corpora[0].test),
-    )
+    outcome = Outcome(way.label, corpora, dict(zip(cases, scores, strict=True)))
+    data = digest_references(corpora[0].test)
     for (source, view, seed), metrics in outcome.scores.items():
         for metric, items in metrics.items():
             folder = s.out / f"seed-{seed}" / source / view / metric

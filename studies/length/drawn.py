@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from metrics.capture import capture_item
-from metrics.halfscore import Entry, entries, errors
+from metrics.halfscore import entries, errors
 from metrics.items import Item, scored, share
 from runtime.captions import Case
 from runtime.cluster import Cluster
@@ -108,8 +108,8 @@ def exact_halfscore(case: Case) -> Item:
     ours, theirs = graph_of(case.caption.text), graph_of(case.reference.descriptions[0])
 
     def supported(source: SceneGraph, other: SceneGraph) -> tuple[float, float]:
-        claims: list[Entry] = entries(source)
-        unsupported = [number for number, entry in enumerate(claims, 1) if entry not in entries(other)]
+        claims, known = entries(source), set(entries(other))
+        unsupported = [number for number, entry in enumerate(claims, 1) if entry not in known]
         wrong = errors(claims, source.objects - other.objects, unsupported) if other.objects else claims
         return len(claims) - len(wrong), len(claims)
 

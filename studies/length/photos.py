@@ -1,6 +1,7 @@
 """The study on photos: the published data or stand-ins for it, the two stages, and model-based metrics."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +35,8 @@ from studies.length.ways import Scores
 
 _PUBLISHED = "Short captions are COCO's, long ones are Localized Narratives, and synthetic ones are ShareGPT4V's."
 
+_wordnet = functools.cache(WordNet)  # the check, the corpus and the scores share one
+
 
 class PhotoWay:
     freeze_vision = False
@@ -60,7 +63,7 @@ class PhotoWay:
             if not split_endpoint(model):
                 plan_workers(model, s.scoring)
         import_extra("sentence_transformers")
-        WordNet(s.scoring.wordnet)
+        _wordnet(s.scoring.wordnet)
 
     def data_folder(self, seed: int) -> Path:
         return self.s.out / "data"
@@ -72,7 +75,7 @@ class PhotoWay:
             corpus = stand_ins.match_stand_ins(s.data, s.teacher, s.test_images, s.out / "stand-ins")
         else:
             corpus = match_published(s.data, s.narratives, s.sharegpt4v, s.genome, s.test_images)
-        self._for_capture(corpus.test, WordNet(s.scoring.wordnet))
+        self._for_capture(corpus.test, _wordnet(s.scoring.wordnet))
         return corpus
 
     def stage_one(self, cluster: Cluster, corpus: Corpus, seed: int, out: Path) -> None:
@@ -84,7 +87,7 @@ class PhotoWay:
 
     def score(self, groups: Sequence[Sequence[Case]]) -> tuple[list[Scores], dict[str, Any]]:
         """All groups at once, so that each model loads once and no reference is read twice."""
-        s, wordnet = self.s.scoring, WordNet(self.s.scoring.wordnet)
+        s, wordnet = self.s.scoring, _wordnet(self.s.scoring.wordnet)
         flat = itertools.chain.from_iterable
         kept = self._for_capture(list(dict.fromkeys(case.reference for case in flat(groups))), wordnet)
         rich = [[case for case in group if case.reference in kept] for group in groups]

@@ -5,7 +5,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from metrics.compare import Comparison
@@ -59,10 +61,8 @@ def trade_offs(comparisons: Sequence[Comparison]) -> bytes | None:
     figure = Figure(figsize=(min(11, 3.8 * len(panels)), 3.8), layout="constrained")
     handles = {}
     for axes, (pair, complete) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for name, ((x, *across), (y, *up)) in complete.items():
-            colour = f"C{names.index(name) % 10}"
-            axes.plot(across, [y, y], [x, x], up, color=colour, alpha=0.5)
-            (handles[name],) = axes.plot(x, y, "o", color=colour)
+        for name, (x, y) in complete.items():
+            handles[name] = draw_cross(axes, x, y, f"C{names.index(name) % 10}")
         x_label, y_label = (f"{command} {key}".replace("chair chair_i", "100 − chair_i") for command, key in pair)
         axes.set(xlabel=f"coverage: {x_label}", ylabel=f"correctness: {y_label}")
     legend = figure.legend(
@@ -90,6 +90,12 @@ def _point(summary: dict[str, Any], key: str) -> list[float] | None:
         return None
     values = [summary[key], *(summary["intervals"][key] or [summary[key]] * 2)]
     return [100 * (1 - value if key == "chair_i" else value) for value in values]
+
+
+def draw_cross(axes: Axes, x: Sequence[float], y: Sequence[float], colour: str) -> Line2D:
+    """A point with error bars. `x` and `y` are each a value and the ends of its interval."""
+    axes.plot(x[1:], [y[0]] * 2, [x[0]] * 2, y[1:], color=colour, alpha=0.5)
+    return axes.plot(x[0], y[0], "o", color=colour)[0]
 
 
 def as_png(figure: Figure) -> bytes:

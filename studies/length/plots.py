@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from metrics.capture import WEIGHTS
 from metrics.items import Item, count_words
-from metrics.plots import as_png
+from metrics.plots import as_png, draw_cross
 from studies.length.corpus import SOURCES, Corpus
 from studies.length.generation import UNCONSTRAINED
 from studies.length.outcome import Arm, Outcome, scores_of
@@ -39,12 +39,12 @@ def trade_offs(outcome: Outcome, subset: dict[Arm, list[Item]]) -> bytes:
         for prefix, axes in panels.items():
             pair = [scores.get(prefix + name) for name in ("recall", "precision")]
             points = [
-                100 * np.array([e.value, *(e.interval or [e.value] * 2)]) for e in pair if e and e.value is not None
+                [100 * each for each in (e.value, *(e.interval or [e.value] * 2))]
+                for e in pair
+                if e and e.value is not None
             ]
             if len(points) == 2:
-                (x, *across), (y, *up) = points
-                axes.plot(across, [y, y], [x, x], up, color=f"C{i}", alpha=0.5)
-                (handles[arm[0]],) = axes.plot(x, y, "o", color=f"C{i}")
+                handles[arm[0]] = draw_cross(axes, points[0], points[1], f"C{i}")
     for prefix, axes in panels.items():
         title = f"CAPTURE: {prefix[:-1]}" if prefix else "HalFscore"
         axes.set(xlabel="coverage", ylabel="correctness", title=title if axes.lines else f"{title} (none)")

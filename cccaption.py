@@ -72,6 +72,8 @@ class Settings(ChatSettings):
         self._at_least(0, "min_diversity", "max_similarity")
         if not 0 < self.val_share < 1:
             raise UserError(f"--val-share must be between 0 and 1, not {self.val_share}")
+        if self.val_share != Settings.val_share and not self.val_out:
+            raise UserError("--val-share needs --val-out, the file for that share")
         if not self.generators:
             raise UserError("--generators needs at least one model")
 

@@ -368,7 +368,10 @@ class Trainer:
 
 
 def train(s: Settings, judges: Judges | None = None) -> None:
-    """Run the experiment in `s.out`, or resume it. `judges` replace the judge models."""
+    """Run the experiment in `s.out`, or resume it. `judges` replace the judge models.
+
+    This is one rank's work: starting `s.processes` ranks, and `s.check`, are left to `main`.
+    """
     cluster = Cluster(s.timeout_minutes)
     with Run(s, cluster) as run:
         prompts = read_prompts(s.judge_prompts, PROMPTS)

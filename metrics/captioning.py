@@ -7,12 +7,12 @@ from pathlib import Path
 from metrics.evaluation import protect_inputs, require_images, unpacking
 from metrics.settings import CaptionSettings
 from runtime.benchmarks import image_problems, read_benchmarks
-from runtime.captions import CAPTIONS_FORMAT
 from runtime.chat import Ask
 from runtime.chat_models import ChatModels
 from runtime.errors import UserError
 from runtime.files import path_from, write_lines
 from runtime.references import Reference
+from runtime.rows import ROW_FORMAT
 from runtime.seeds import derive_seed
 
 
@@ -42,7 +42,7 @@ def caption(s: CaptionSettings) -> None:
         {"image": each.name if each.embedded else path_from(s.out, each.path)}
         | {"caption": reply.text, "truncated": reply.truncated, "model": s.model}
         | ({"sample": sample} if s.samples > 1 else {})
-        | {"format": CAPTIONS_FORMAT}
+        | {"format": ROW_FORMAT}
         for (each, sample), reply in zip(jobs, replies, strict=True)
         if not reply.problem
     ]

@@ -22,6 +22,7 @@ from runtime.chat import ChatSettings
 from runtime.chat_models import ChatModels
 from runtime.errors import UserError
 from runtime.files import writing
+from runtime.images import FIND_IMAGE
 from runtime.machine import require_gpu
 from runtime.references import Reference, list_problems
 
@@ -105,9 +106,10 @@ def protect_inputs(inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
                 raise UserError(f"{path} is an input, and this command would write over it; use another --out")
 
 
-def require_images(references: Sequence[Reference], remedy: str = "") -> None:
+def require_images(references: Sequence[Reference], remedy: str = "", if_missing: str = FIND_IMAGE) -> None:
+    """`if_missing` is for a command that has no --image-root."""
     if problems := image_problems(list(dict.fromkeys(references))):
-        raise UserError(list_problems(list(problems.values())) + remedy)
+        raise UserError(list_problems(list(problems.values())).replace(FIND_IMAGE, if_missing) + remedy)
 
 
 def digest_references(references: Sequence[Reference]) -> str:

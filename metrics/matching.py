@@ -7,8 +7,9 @@ No model is asked. Data sets are pooled, or one that is left with a single pair 
 
 import dataclasses
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from metrics.chair import chair_ratios, mentions
@@ -18,8 +19,10 @@ from metrics.items import Item, as_one, count_words, first_words, share
 from metrics.results import Result
 from metrics.tables import FEW_IMAGES, Table, difference_cell, figures_cell
 from runtime.errors import UserError
+from runtime.sentences import gist, sentences_as_written
 
 _NEAR = 0.8  # the shorter caption has at least this share of the longer one's words
+_RESIDUE = 0.05  # of the mean length; a larger gap after matching is pointed out
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,9 @@ def matched_table(comparison: Comparison, matches: list[Matched]) -> Table:
         note = f"{each.name}: {each.pairs:,} of {each.of:,} pairs of captions."
         if not each.pairs or each.differences["length"].images < FEW_IMAGES:
             note += " That is too few images to rely on."
+        gap = abs(each.differences["length"].value or 0) if each.pairs else 0
+        if gap and gap > _RESIDUE * (each.first["length"].value or 0):
+            note += f" The lengths still differ by {gap:.1f} words, so an effect of length isn't ruled out."
         if each.method == "near" and each.pairs < each.of / 2:
             note += " For more, caption again with a --max-new-tokens that brings the longer ones down."
         notes.append(note)
@@ -64,38 +70,42 @@ def matched_table(comparison: Comparison, matches: list[Matched]) -> Table:
 def _match(first: Result, other: Result) -> Matched:
     everything, cut = list(_pairs(first, other)), _CUTS.get(first.command)
     pairs = []
-    for pair in everything:
+    for pair, weight in everything:
         shorter, longer = sorted(count_words(item.caption or "") for item in pair)
         if shorter and cut:
             try:
-                pairs.append([cut(item, shorter) for item in pair])
+                pairs.append([_pooled(cut(item, shorter), weight) for item in pair])
             except (AttributeError, KeyError, TypeError) as error:
                 raise UserError(
                     f"{first.folder} or {other.folder}: items.jsonl lacks the verdicts on {pair[0].image[:200]!r} "
                     f"({error}); run its evaluation again"
                 ) from None
         elif shorter and shorter >= _NEAR * longer:
-            pairs.append(list(pair))
+            pairs.append([_pooled(item, weight) for item in pair])
     head = other.name, "cut" if cut else "near", len(pairs), len(everything)
-    before = _difference(everything)
+    before = paired_difference(*([_pooled(item) for item in each.items] for each in (other, first)))[OVERALL]
     if not pairs:
         return Matched(*head, {}, {}, {}, before)
-    base, own = (estimate(side)[OVERALL] for side in zip(*pairs, strict=True))
-    return Matched(*head, base, own, _difference(pairs), before)
+    base, own = zip(*pairs, strict=True)
+    return Matched(
+        *head, estimate(base)[OVERALL], estimate(own)[OVERALL], paired_difference(own, base)[OVERALL], before
+    )
 
 
-def _difference(pairs: Sequence[Sequence[Item]]) -> dict[str, Estimate]:
-    return paired_difference([pair[1] for pair in pairs], [pair[0] for pair in pairs])[OVERALL]
-
-
-def _pairs(first: Result, other: Result) -> Iterator[tuple[Item, Item]]:
-    """Where one result has fewer samples of an image, they are used again in turn."""
+def _pairs(first: Result, other: Result) -> Iterator[tuple[tuple[Item, Item], float]]:
+    """Each pair with its weight. An image's samples are taken in turn, until each has been used equally often."""
     samples = defaultdict[tuple[str, str], tuple[list[Item], list[Item]]](lambda: ([], []))
     for side, result in enumerate((first, other)):
         for item in result.items:
-            samples[item.dataset, item.image][side].append(dataclasses.replace(item, dataset="all"))
+            samples[item.dataset, item.image][side].append(item)
     for ours, theirs in samples.values():
-        yield from ((ours[i % len(ours)], theirs[i % len(theirs)]) for i in range(max(len(ours), len(theirs))))
+        turns = math.lcm(n := len(ours), m := len(theirs))
+        yield from (((ours[i % n], theirs[i % m]), max(n, m) / turns) for i in range(turns))
+
+
+def _pooled(item: Item, weight: float = 1) -> Item:
+    ratios = {name: (weight * top, weight * bottom) for name, (top, bottom) in item.ratios.items()}
+    return dataclasses.replace(item, dataset="all", ratios=ratios)
 
 
 def _cut_chair(item: Item, words: int) -> Item:
@@ -105,14 +115,28 @@ def _cut_chair(item: Item, words: int) -> Item:
 
 
 def _cut_hallucination(item: Item, words: int) -> Item:
-    """Propositions are taken to share out the caption in order, by their own lengths. The nearest end is chosen."""
-    verdicts, length = item.details["propositions"], count_words(item.caption or "")
+    """Propositions are taken to share out the caption in order, by their own lengths. The nearest end is chosen.
+
+    A repeated sentence gives no second proposition, so it has no share.
+    """
+    verdicts, text = item.details["propositions"], item.caption or ""
+    kept, length = _new_words(text, words), _new_words(text, count_words(text))
     sizes = list(itertools.accumulate(max(1, count_words(claim)) for claim in verdicts))
-    ends = [length * size / sizes[-1] for size in sizes] or [words]
-    last = min(range(len(ends)), key=lambda i: abs(ends[i] - words))
+    ends = [length * size / sizes[-1] for size in sizes] or [kept]
+    last = min(range(len(ends)), key=lambda i: abs(ends[i] - kept))
     true = share(list(verdicts.values())[: last + 1])
-    ratios = {"correct": as_one(true), "correct_pooled": true, "length": (ends[last], 1)}
+    ratios = {"correct": as_one(true), "correct_pooled": true, "length": (words + ends[last] - kept, 1)}
     return dataclasses.replace(item, ratios=ratios)
+
+
+def _new_words(text: str, words: int) -> int:
+    """How many of the text's first `words` are in sentences that repeat no earlier one."""
+    sizes: dict[str, int] = {}
+    for sentence in sentences_as_written(text):
+        size = min(words, count_words(sentence))
+        sizes.setdefault(gist(sentence), size)
+        words -= size
+    return sum(sizes.values())
 
 
 _CUTS: dict[str, Callable[[Item, int], Item]] = {"chair": _cut_chair, "hallucination": _cut_hallucination}

@@ -37,6 +37,13 @@ class DataSettings(Checked):
                 raise UserError(f"--{name} needs at least one path")
 
 
+@dataclass(frozen=True)
+class TextChatSettings(ChatSettings):
+    """For models that are shown no image."""
+
+    max_pixels: tyro.conf.Suppress[int] = ChatSettings.max_pixels
+
+
 @dataclass(frozen=True, kw_only=True)
 class CaptionSettings(DataSettings, ChatSettings):
     """Caption a folder of photos, or the images of benchmark files."""
@@ -50,6 +57,7 @@ class CaptionSettings(DataSettings, ChatSettings):
     seed: int = 0  # of sampling, and of --limit
     limit: int | None = None  # caption a seeded subset of this many images from each data set
     skip_bad_images: bool = False  # leave out and list the images that can't be read
+    constrain: tyro.conf.Suppress[bool] = True  # a caption has no schema
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,7 +90,7 @@ class ChairSettings(ScoreSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrismSettings(ScoreSettings, ChatSettings):
+class PrismSettings(ScoreSettings, TextChatSettings):
     """Prism: a judge answers each benchmark question from the caption alone."""
 
     judge: str = LARGE_JUDGE  # it is never shown the image
@@ -108,7 +116,7 @@ class ArenaSettings(ScoreSettings, ChatSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CaptureSettings(ScoreSettings, ChatSettings):
+class CaptureSettings(ScoreSettings, TextChatSettings):
     """CAPTURE: objects, attributes and relations against scene graphs or reference captions."""
 
     parser: str = FACTUAL  # an encoder-decoder model is read as FACTUAL, and any other is prompted
@@ -118,7 +126,7 @@ class CaptureSettings(ScoreSettings, ChatSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HalfscoreSettings(ScoreSettings, ChatSettings):
+class HalfscoreSettings(ScoreSettings, TextChatSettings):
     """HalFscore: a judge lists the caption's hallucinated entries and the reference's omitted ones."""
 
     judge: str = LARGE_JUDGE  # it reads text only

@@ -18,9 +18,10 @@ from runtime.errors import UserError
 from runtime.files import as_lines, read_json, write_text
 from runtime.photos import LeftOut, check_name
 from runtime.queries import LETTERS, Query
+from runtime.rows import ROW_FORMAT
 from runtime.seeds import derive_seed, random_stream
 
-QUERIES_FORMAT = 1
+QUERIES_FORMAT = 1  # of the files in the work folder
 
 _SHOWN_IMAGES = 50
 _PRINTED_ROWS = 10  # of the photos left out; summary.json has them all
@@ -130,7 +131,7 @@ class TrainingSetWriter:
             "queries": [query.as_fields() | {"generator": generator} for query, generator in each.queries],
             "diversity": round(each.diversity, 5),
             "labels": "model-labelled",
-            "format": QUERIES_FORMAT,
+            "format": ROW_FORMAT,
         }
 
     def _card(self, each: Labelled) -> Card:

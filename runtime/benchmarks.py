@@ -18,10 +18,14 @@ from runtime.images import find_images, load_image
 from runtime.queries import LETTERS, Query, parse_text, pick_field
 from runtime.records import Record
 from runtime.references import Reference, SceneGraph, at, parse_list, parse_question
+from runtime.rows import check_format, image_field, parse_image, refuse_url
+
+UNPACK_COCO = "unpack COCO's pictures beside annotations/"  # the remedy for a missing image of `read_coco`
 
 _ROTATION = 1_000_000  # MMBench adds multiples of this to the index of a question whose options it has rotated
 _POINTER_CHARACTERS = 64  # an image cell no longer than this holds another row's index
 _GENOME = "Visual Genome"
+_GENOME_FIELDS = {"objects", "attributes", "relationships", "regions", "coco_id"}
 
 
 class _Unusable(Enum):
@@ -43,7 +47,7 @@ def read_benchmarks(
     """
     if repeated := [stem for stem, count in Counter(_stem(path) for path in paths).items() if count > 1]:
         raise UserError(
-            f"Two of the --data paths are named {repeated[0]!r}; a data set is known by that name, so rename one"
+            f"Two of the data paths are named {repeated[0]!r}; a data set is known by that name, so rename one"
         )
     reader = _Reader(unpack_to, image_root, split, with_questions)
     for path in paths:
@@ -105,8 +109,7 @@ class _Reader:
         self._found = True
         if "\0" in name:
             raise UserError(f"the image {name[:200]!r} holds a NUL character; correct its name")
-        if "://" in name:
-            raise UserError(f"the image {name[:200]!r} is a URL; download it and give its path")
+        refuse_url(name)
         path = Path(os.path.abspath(path or self._root / name.replace("\\", "/")))
         key = (dataset, name) if dataset else (_stem(self._file), str(path))
         if key not in self.references:
@@ -184,15 +187,13 @@ class _Reader:
 
     def _row(self, record: Record) -> None:
         fields = record.fields  # in Parquet, a row has every other row's fields too, as nulls
-        image = pick_field(fields, "image", "image_path", "file_name", "images")
-        if image is None and fields.keys() & {"objects", "attributes", "relationships", "regions", "coco_id"}:
+        check_format(fields)
+        if image_field(fields) is None and fields.keys() & _GENOME_FIELDS:
             return self._genome(record)
-        image = image[0] if isinstance(image, list) and len(image) == 1 else image
-        image = (image.get("bytes") or image.get("path")) if isinstance(image, dict) else image
-        if isinstance(image, bytes):
+        if isinstance(image := parse_image(image_field(fields)), bytes):
             reference = self._embedded(image, record.place.rpartition(" ")[2], record.place)
         else:
-            reference = self._reference(parse_text(image, '"image"'), record.place)
+            reference = self._reference(image, record.place)
 
         if self._with_questions:
             flat = [fields] if fields.get("question") is not None else []
@@ -201,7 +202,7 @@ class _Reader:
                     reference.questions.append(parse_question(query, reference.dataset))
         if fields.get("caption") not in (None, ""):
             reference.descriptions.append(parse_text(fields["caption"], '"caption"'))
-            reference.by_model |= bool(fields.get("model"))
+            reference.by_model |= bool(fields.get("model")) or fields.get("labels") == "model-labelled"
         for model, caption in (fields.get("baselines") or {}).items():
             if caption is not None:
                 name = parse_text(model, "a baseline's name")
@@ -216,6 +217,7 @@ class _Reader:
                 reference = self._reference(parse_text(name, "the image's name"), place)
                 if isinstance(entry, str):  # a candidate's file
                     reference.descriptions.append(parse_text(entry, "the caption"))
+                    reference.by_model = True
                     continue
                 model, captions = parse_text(entry["ref_model"], '"ref_model"'), entry["captions"]
                 reference.baselines[model] = parse_text(captions[model], f"the caption by {model}")

@@ -12,8 +12,7 @@ from runtime.errors import UserError
 from runtime.queries import parse_text, pick_field
 from runtime.records import Record
 from runtime.references import Reference, at, list_problems
-
-CAPTIONS_FORMAT = 1
+from runtime.rows import check_format
 
 
 @dataclass(frozen=True)
@@ -115,8 +114,7 @@ def _records(path: Path) -> Iterator[Record]:
 def _caption(record: Record, folder: Path) -> Caption:
     fields = record.fields
     with at(record.place):
-        if fields.get("format", CAPTIONS_FORMAT) != CAPTIONS_FORMAT and type(fields["format"]) is int:
-            raise UserError(f"its format is {fields['format']}, and this version reads {CAPTIONS_FORMAT}; upgrade")
+        check_format(fields)
         image = parse_text(pick_field(fields, "image", "image_path", "file_name", "image_id"), '"image"')
         text = fields.get("caption")
         if not isinstance(text, str):

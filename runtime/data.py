@@ -15,8 +15,9 @@ from tqdm import tqdm
 
 from runtime.errors import UserError
 from runtime.images import decode_image, read_image_bytes
-from runtime.queries import LETTERS, Query, parse_query, parse_text, pick_field
+from runtime.queries import LETTERS, Query, parse_query, pick_field
 from runtime.records import Record, read_records
+from runtime.rows import check_format, image_field, parse_image
 
 _ROWS_AT_ONCE = 64  # bounds the embedded images that are in memory
 _MAX_THREADS = 16
@@ -133,6 +134,10 @@ def _parse_row(record: Record, root: Path) -> _Row:
         row.problems.append(record.problem)
         return row
     try:
+        check_format(record.fields)
+    except UserError as error:  # no flag may skip these rows, or a part of the file would pass for all of it
+        raise UserError(f"{record.place}: {error}") from None
+    try:
         row.name, row.source = _parse_image(record, root)
     except UserError as error:
         row.problems.append(str(error))
@@ -149,19 +154,9 @@ def _parse_row(record: Record, root: Path) -> _Row:
 
 
 def _parse_image(record: Record, root: Path) -> tuple[str, Path | bytes]:
-    image = pick_field(record.fields, "image", "image_path", "images")
-    if isinstance(image, list):
-        if len(image) != 1:
-            raise UserError(f"the row has {len(image)} images; give it one")
-        image = image[0]
-    if isinstance(image, dict):
-        image = image.get("bytes") or image.get("path")
-    if isinstance(image, bytes):
+    if isinstance(image := parse_image(image_field(record.fields)), bytes):
         return record.place.rpartition(":")[2], image
-    name = parse_text(image, '"image" (or "image_path")')
-    if "://" in name:
-        raise UserError(f"the image {name[:200]!r} is a URL; download it and give its path")
-    return name, root / name.replace("\\", "/")
+    return image, root / image.replace("\\", "/")
 
 
 def _image_key(source: Path | bytes) -> Path | str:

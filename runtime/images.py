@@ -14,6 +14,7 @@ from runtime.errors import UserError
 
 MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 256 * 2**20
+FIND_IMAGE = "correct the path, or name its folder with --image-root"
 
 # Pillow can't read a phone's HEIC, which is here so that it is reported and not passed over.
 _SUFFIXES = {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
@@ -45,7 +46,7 @@ def read_image_bytes(path: Path) -> bytes:
             raise UserError(f"{path} {_TOO_MANY_BYTES}")
         return path.read_bytes()
     except FileNotFoundError:
-        raise UserError(f"{path} doesn't exist; correct the path, or name its folder with --image-root") from None
+        raise UserError(f"{path} doesn't exist; {FIND_IMAGE}") from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise UserError(f"{str(path)[:300]!r} can't be read ({cause}); check its path and permissions") from None

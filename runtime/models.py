@@ -72,6 +72,8 @@ class AnyModel:
         for option, value in self.image_options.items():
             setattr(self.processor.image_processor, option, value)
         vocabulary = self.tokenizer.get_vocab()
+        if vocabulary.keys() <= set(self.tokenizer.all_special_tokens):  # transformers makes one up if it finds none
+            raise UserError(f"{name}: its tokenizer's files are missing; fetch it again")
         self.banned_ids = [vocabulary[token] for token in self.family.placeholders if token in vocabulary]
 
     def _family(self) -> Family:

@@ -55,7 +55,7 @@ class Reference:
     coco_id: str | None = None  # empty if Visual Genome says that it has none
     questions: list[Query | OpenQuestion] = field(default_factory=list)
     descriptions: list[str] = field(default_factory=list)
-    by_model: bool = False  # the descriptions name a model as their author, so they are no guide for a judge
+    by_model: bool = False  # a model wrote the descriptions, so they are no guide for a judge
     baselines: dict[str, str] = field(default_factory=dict)  # other models' captions
     pairs: list[tuple[str, str, str]] = field(default_factory=list)  # a true caption, a false one, the kind of change
     objects: set[str] | None = None  # COCO's classes

@@ -78,10 +78,12 @@ class Run:
             raise UserError(f"{path} isn't a run's config of format {RUN_FORMAT}; upgrade, or use another --out")
         if not any((self.folder / name).exists() for name in ("metrics.jsonl", "contributions.jsonl", "checkpoints")):
             return  # it failed before there was anything to lose
+        # A setting that the run doesn't know was added since, so the run had what is now its default.
+        then = json.loads(json.dumps(type(self.settings)().experiment())) | old["experiment"]
         changes = [
             f"{flag(name)}: " + ("its content differs" if name in contents else f"was {before}, now {value}")
             for name, value in experiment.items()
-            if (before := old["experiment"].get(name, value)) != value
+            if (before := then.get(name, value)) != value
         ]
         refuse_changes(self.folder, changes)
         if last_step < self.step:

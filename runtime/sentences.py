@@ -47,11 +47,11 @@ def split_sentences(text: str) -> list[str]:
         line = _without_list_markers(_FENCE.sub("", written))
         is_heading = _HEADING.fullmatch(line) or (line == written and _UNDERLINE.fullmatch(following))
         line = _without_markup(line)
-        if is_heading and not _content(_SECTION_WORDS.sub("", line)):
+        if is_heading and not gist(_SECTION_WORDS.sub("", line)):
             continue
         parts = [part.strip() for part in _sentences(line) if part.strip()]
         parts = [*map(_without_list_markers, parts[:-1]), *parts[-1:]]  # a last "3." marks nothing: it is a count
-        for part in filter(_content, parts):
+        for part in filter(gist, parts):
             if is_heading and not _SENTENCE_END.search(part[-3:]):
                 heading.append(part.rstrip(":："))
             else:
@@ -59,7 +59,7 @@ def split_sentences(text: str) -> list[str]:
                 heading = []
     distinct: dict[str, str] = {}
     for sentence in filter(None, [*sentences, ": ".join(heading)]):
-        distinct.setdefault(_content(sentence), sentence)
+        distinct.setdefault(gist(sentence), sentence)
     return list(distinct.values())
 
 
@@ -68,7 +68,7 @@ def sentences_as_written(text: str) -> list[str]:
     return [part.strip() for line in text.splitlines() for part in _sentences(" ".join(line.split())) if part.strip()]
 
 
-def _content(text: str) -> str:
+def gist(text: str) -> str:
     """Letters, digits and pictographs. A change of case or punctuation doesn't make a repeat new."""
     return "".join(each for each in text.casefold() if each.isalnum() or unicodedata.category(each) == "So")
 

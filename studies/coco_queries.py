@@ -9,9 +9,10 @@ import tyro
 from runtime.benchmarks import read_benchmarks
 from runtime.data import Example
 from runtime.errors import UserError, user_errors
-from runtime.files import path_from, read_json, write_lines
+from runtime.files import as_lines, path_from, read_json, write_text
 from runtime.queries import Query
 from runtime.references import Reference
+from runtime.rows import ROW_FORMAT
 from runtime.seeds import random_stream
 
 _QUERIES = 10
@@ -37,15 +38,14 @@ def label_examples(references: Sequence[Reference], instances: Path) -> list[Exa
     return examples
 
 
-def write_examples(out: Path, examples: Sequence[Example]) -> None:
-    """Photos with no label have no query, and are left out."""
+def training_lines(out: Path, examples: Sequence[Example]) -> str:
+    """The text of the training file `out`. Photos with no label have no query, and are left out."""
     rows = [
-        {"image": path_from(out, each.image), "queries": [q.as_fields() for q in each.queries]}
+        {"image": path_from(out, each.image), "queries": [q.as_fields() for q in each.queries], "format": ROW_FORMAT}
         for each in examples
         if each.queries
     ]
-    write_lines(out, rows)
-    print(json.dumps({"images": len(rows), "queries": len(rows) * _QUERIES}))
+    return as_lines(rows)
 
 
 def main(instances: Path, photos: Path, out: Path) -> None:
@@ -54,10 +54,16 @@ def main(instances: Path, photos: Path, out: Path) -> None:
     Args:
         instances: COCO's instances file.
         photos: the folder of its photos.
-        out: the JSON Lines file to write.
+        out: the JSON Lines file to write, which must be new.
     """
     with user_errors():
-        write_examples(out, label_examples(read_benchmarks([instances], out.parent, image_root=photos)[0], instances))
+        examples = label_examples(read_benchmarks([instances], out.parent, image_root=photos)[0], instances)
+        text = training_lines(out, examples)
+        if out.exists() and not (out.is_file() and out.read_bytes() == text.encode()):
+            raise UserError(f"{out} holds something else; move it, or name another --out")
+        write_text(out, text)
+        sizes = [len(each.queries) for each in examples if each.queries]
+        print(json.dumps({"images": len(sizes), "queries": sum(sizes)}))
 
 
 if __name__ == "__main__":

@@ -20,17 +20,19 @@ from metrics.report import write_thumbnails
 from metrics.results import Result, read_result, write_result
 from metrics.settings import CompareSettings
 from rewards import Group, score_groups
-from runtime.benchmarks import read_coco
+from runtime.benchmarks import UNPACK_COCO, read_coco
 from runtime.captions import Caption, Case
 from runtime.cluster import Cluster
 from runtime.data import Example
 from runtime.errors import UserError, user_errors
+from runtime.files import write_text
 from runtime.loader import Loader
 from runtime.models import ModelSpec
 from runtime.references import Reference
 from runtime.seeds import derive_seed
 from studies.captioning import sample_groups
-from studies.coco_queries import label_examples, write_examples
+from studies.coco_queries import label_examples, training_lines
+from studies.folders import claimed
 
 _SAMPLES = 4
 _LONGER = 3  # times the limit of training: a gain there may only be objects that are named earlier
@@ -40,19 +42,25 @@ _LONGER = 3  # times the limit of training: a gain there may only be objects tha
 class Study:
     """Train on real photos, with a control, and score captions of unseen ones."""
 
-    coco: Path  # a folder with annotations/, train2017/ and val2017/
+    data: Path  # COCO's folder, with annotations/, train2017/ and val2017/
     out: Path = Path("runs/photos")  # the same command resumes in it
     epochs: int = 2  # passes over the training photos
     dev: bool = False  # for tuning: score every fourth training photo, train on the rest, and run no control
 
 
 def run(study: Study, preset: grpo.Settings) -> None:
+    with claimed(study.out, "photos", {}):  # each of its runs guards its own experiment
+        _run(study, preset)
+
+
+def _run(study: Study, preset: grpo.Settings) -> None:
     out = study.out / "dev" if study.dev else study.out
-    labelled = [(example, reference) for example, reference in _read(study.coco, "train2017") if example.queries]
-    held_out = labelled[3::4] if study.dev else _read(study.coco, "val2017")
+    labelled = [(example, reference) for example, reference in _read(study.data, "train2017") if example.queries]
+    held_out = labelled[3::4] if study.dev else _read(study.data, "val2017")
     if not held_out:
-        raise UserError(f"{study.coco} has too few labelled photos to hold one out; --dev needs four")
-    write_examples(out / "train.jsonl", [each for i, (each, _) in enumerate(labelled) if not study.dev or i % 4 != 3])
+        raise UserError(f"{study.data} has too few labelled photos to hold one out; --dev needs four")
+    training = [each for i, (each, _) in enumerate(labelled) if not study.dev or i % 4 != 3]
+    write_text(out / "train.jsonl", training_lines(out / "train.jsonl", training))
 
     s = dataclasses.replace(preset, data=out / "train.jsonl", epochs=study.epochs)
     models = {out / "base" / "scores": s.policy}  # by the folder of their scores, which goes if their run does
@@ -94,7 +102,7 @@ def score(s: grpo.Settings, models: dict[Path, str], examples: list[Example], re
 
 def _read(coco: Path, split: str) -> list[tuple[Example, Reference]]:
     references = read_coco(coco, split, "instances", "captions")
-    require_images(references)
+    require_images(references, if_missing=UNPACK_COCO)
     return list(
         zip(label_examples(references, coco / "annotations" / f"instances_{split}.json"), references, strict=True)
     )

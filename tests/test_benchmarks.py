@@ -95,12 +95,29 @@ def test_a_list_is_parsed_and_never_run(tmp_path):
         ([{"image": "a.jpg"}, {"image": "b.jpg", "question": "Why?"}], ':2: query 1: "answer" is missing'),
         ([{"image": "a.jpg", "baselines": ["x"]}], ":1: a field has the wrong type"),
         ([{"image": "a\0.jpg"}], ":1: the image 'a\\x00.jpg' holds a NUL"),
+        ([{"image": "a.jpg", "format": 2}], ":1: its format is 2"),
+        ([{"images": ["a.jpg", "b.jpg"], "caption": "A."}], ":1: the row has 2 images"),
     ],
 )
 def test_bad_files_are_refused_by_place(tmp_path, content, message):
     with pytest.raises(UserError) as error:
         read(write(tmp_path / "data.txt", content))
     assert "data.txt" in str(error.value) and message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "by_model"),
+    [
+        ([{"image": "a.jpg", "caption": "A."}], False),
+        ({"a.jpg": {"ref_model": "M", "captions": {"human": "A.", "M": "B."}}}, False),
+        ([{"image": "a.jpg", "caption": "A.", "model": "M"}], True),
+        ([{"image": "a.jpg", "caption": "A.", "labels": "model-labelled"}], True),
+        ({"a.jpg": "A."}, True),
+    ],
+)
+def test_a_models_description_never_passes_for_a_persons(tmp_path, content, by_model):
+    (reference,), _ = read(write(tmp_path / "data.txt", content))
+    assert (reference.descriptions, reference.by_model) == (["A."], by_model)
 
 
 def test_coco_files_form_one_data_set(tmp_path):

@@ -157,6 +157,12 @@ def test_a_bad_row_is_named_and_can_be_skipped(write, bad, cause):
     assert len(dataset.examples) == 2 and len(dataset.skipped) == 1 and cause in dataset.skipped[0]
 
 
+def test_rows_of_a_later_format_are_refused_and_never_skipped(write):
+    first, other, later = (json.dumps(ROW | {"format": each}) for each in (1, "jpeg", 2))
+    assert len(load_dataset(write(first, other)).examples) == 2
+    assert problems(write(first, later), skip_bad_rows=True)[0].startswith("data:2: its format is 2")
+
+
 def test_all_problems_come_together_in_order(write, tmp_path):
     (tmp_path / "cut.png").write_bytes(png(2)[:400])
     path = write(line("cut.png", answer="Z"), *[LINE] * 100, line("cut.png"))

@@ -31,6 +31,11 @@ def test_only_images_with_all_three_captions_are_kept_and_synthetic_ones_are_cut
     }
 
 
+def test_captions_of_images_that_coco_lacks_are_counted(files, tmp_path):
+    files["sharegpt4v"].append(write(tmp_path / "more.json", [conversation(77, "A.")]))
+    assert match_published(*files.values(), 9).left_out["images of ShareGPT4V that --data lacks"] == 1
+
+
 def test_the_test_set_has_no_training_image_and_takes_cocos_others_first(files):
     """Genome's 1 and 2 are COCO's 3, which is matched, and 5, which isn't. Its 3 isn't COCO's 3."""
     assert {each.name for each in match_published(*files.values(), 9).test} == {"3.jpg", "4.jpg", "5.jpg"}
@@ -74,5 +79,5 @@ def test_a_bad_file_is_named_with_its_cause(files, tmp_path, name, content, mess
 
 def test_a_missing_picture_is_found_before_training(files, tmp_path):
     shutil.rmtree(tmp_path / "genome" / "VG_100K")
-    with pytest.raises(UserError, match=r"4\.jpg"):
+    with pytest.raises(UserError, match=r"4\.jpg doesn't exist; put VG_100K/"):
         match_published(*files.values(), 9)

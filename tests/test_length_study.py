@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import sys
 import weakref
@@ -96,6 +97,7 @@ def test_the_drawn_worlds_measures_by_hand():
     scene = world.scene("some-0")
     ratios = drawn.exact_sentences(scene_case(f"{drawn.short_caption(scene)} Nonsense.")).ratios
     assert [ratios[key] for key in ("true", "flawless", "clusters")] == [(1, 2), (0, 1), (1, len(scene.cells))]
+    assert drawn.exact_sentences(scene_case("")).ratios["flawless"] == (0, 1)
 
 
 def test_the_tables_take_the_papers_subsets(tmp_path):
@@ -129,6 +131,13 @@ def test_the_tables_take_the_papers_subsets(tmp_path):
     assert first[0][4] == "100.0" and third[0][2].startswith("80.0 [") and third[0][6:] == ["8", "10"]
     assert first[1][:10] == ["100.0"] * 10 and [row[1] == "100.0" for row in second] == [True, True, False, True]
     assert [row[-1] for row in effects] == [f"{x:+.1f} [{x:+.1f}, {x:+.1f}]" for x in (0, -100, 0, 100)]
+    # Both seeds wrote these captions, so all the doubt is in the choice of scenes.
+    value, low, high = map(float, re.findall(r"[-+][\d.]+", effects[0][1]))
+    assert low < value - 1 and high > value + 1 and "couldn't even out" not in tables[0]
+
+    for seed in (0, 1):
+        scores["synthetic", "constrained", seed] = scores["short", "constrained", seed]
+    assert "couldn't even out" in write_report(tmp_path, Outcome("Label.", [corpus] * 2, scores), "drawn")
 
 
 def test_a_stage_lets_go_of_its_model(parts, cluster, tmp_path, monkeypatch):
@@ -172,6 +181,8 @@ def test_the_quick_study_scores_each_source_and_resumes(tmp_path):
     assert summary(tmp_path) == first and (tmp_path / "seed-0" / "short" / "final").stat().st_mtime_ns == kept
     with pytest.raises(SystemExit, match=r"lr: was 0\.00\d+, now 0\.5"):
         main("--quick", "--out", tmp_path, "--lr", 0.5)
+    with pytest.raises(SystemExit, match="scenes: was 8, now 9"):
+        main("--quick", "--out", tmp_path, "--scenes", 9)
 
 
 def judge(text, _):
@@ -230,6 +241,11 @@ def test_the_published_path_trains_two_stages_on_any_ranks_and_resumes(photo_fla
     shutil.rmtree(one / "data")
     with pytest.raises(SystemExit, match="projector_epochs: was 3"):
         main(*flags, "--out", one, "--projector-epochs", 9)
+    published = (narratives := tmp_path / "narratives.jsonl").read_text()
+    narratives.write_text(published.replace("a dog", "a cat"))
+    with pytest.raises(SystemExit, match="trained on other images or captions"):
+        main(*flags, "--out", one)
+    narratives.write_text(published)
 
     finish(start("-m", "studies.length", *flags, "--out", two, "--processes", 2))  # the last batch has one image
     for stage, steps in {"stage-1": 6, **dict.fromkeys(SOURCES, 2)}.items():
@@ -249,11 +265,20 @@ def test_stand_ins_are_labelled_and_score_objects_alone(photo_flags, models, tmp
 
 def test_what_cant_run_is_refused_before_training(photo_flags, parts, tmp_path):
     flags, files = photo_flags
+    for name in ("vision", "qwen2"):
+        transformers.AutoConfig.from_pretrained(parts[name]).save_pretrained(tmp_path / f"bare-{name}")
+    transformers.GPT2Config().save_pretrained(tmp_path / "gpt2")
     for words, message in (
         (flags, "Give --narratives, --sharegpt4v, --genome"),
         ([*flags[:2], *files], "needs GPUs"),
         ([*flags, *files, "--vision", parts["qwen2"]], "name a SigLIP"),
         ([*flags, *files, "--language", parts["vision"]], "causal text model"),
+        ([*flags, *files, "--vision", tmp_path / "bare-vision"], "its image processor"),
+        ([*flags, *files, "--language", tmp_path / "bare-qwen2"], "its tokenizer"),
+        ([*flags, *files, "--language", tmp_path / "gpt2"], "like Qwen2"),
+        ([*flags, *files, "--scoring.embedder", tmp_path / "genome"], "this embedder"),
+        ([*flags, *files, tmp_path / "genome"], "a folder; name the files"),
+        (["--max-new-tokens", 100_000], "at most 1024"),
         ([*flags, *files[:-2]], "both regions and a scene graph"),
         ([*flags, *files[:-2], files[-1]], "No test image has 10 objects"),
         ([*flags, *files, "misspelt.json"], "misspelt.json: no such file"),

@@ -76,6 +76,17 @@ def test_propositions_beyond_the_cut_are_not_counted():
     assert values(result.differences) == {"correct": 0, "correct_pooled": 0, "length": 1}
 
 
+@pytest.mark.parametrize(
+    "looping",
+    ["A dog sits. A ghost waves." + " A ghost waves." * 8, "A dog sits. A ghost waves. " + "A dog sits! " * 8],
+)
+def test_a_caption_that_loops_keeps_its_propositions_where_it_made_them(looping):
+    judge = Scripted(lambda ask: "No" if "ghost" in ask.text else "Yes")
+    texts = (looping, "A dog sits. A ghost waves.")
+    result = matched("hallucination", *(evaluation.hallucination([case(t)], judge, "", "sentences") for t in texts))
+    assert values(result.differences) == {"correct": 0, "correct_pooled": 0, "length": 0}
+
+
 def items(*lengths_and_scores):
     return [
         scored(case("word " * words, f"{i}.png"), {"accuracy": (score, 1)})
@@ -98,6 +109,24 @@ def test_with_no_pair_the_table_says_what_to_do():
 def test_one_greedy_caption_meets_every_sample():
     samples = [each for score in (0, 0, 1) for each in items((10, score))]
     assert values(matched("prism", items((10, 1)), samples).differences)["accuracy"] == approx(-2 / 3)
+
+
+def test_samples_count_equally_whatever_their_numbers():
+    def samples(*scores):
+        return [each for score in scores for each in items((10, score))]
+
+    alike = items((10, 1), (10, 1))[1:] * 3
+    result = matched("prism", samples(1, 0) + alike, samples(0, 0, 0) + alike)
+    assert values(result.differences)["accuracy"] == approx(-1 / 4)
+    assert values(result.before)["accuracy"] == approx(3 / 6 - 4 / 5)
+
+
+def test_a_gap_in_length_that_remains_is_pointed_out():
+    def notes(words):
+        both = compared("prism", items((50, 1)), items((words, 1)))
+        return matched_table(both, match_lengths(both)).text()
+
+    assert "still differ by 9.0 words" in notes(41) and "still differ" not in notes(49)
 
 
 def test_results_without_captions_have_no_such_view_and_lost_verdicts_are_named():

@@ -289,6 +289,7 @@ def test_a_file_that_was_edited_or_is_someone_elses_is_kept(job):
     [
         (["--min-side", 100], "red.png: it is 48 × 48"),
         (["--val-share", 1], "--val-share must be"),
+        (["--val-share", 0.3], "needs --val-out"),
         (["--out", "."], "is a folder"),
         (["--judge", cccaption.Settings.judge], "needs a GPU"),
         (["--judge", "./misspelt"], "can't load this model"),

@@ -12,6 +12,7 @@ from judges import Judges
 from rewards import Group
 from runtime.data import load_dataset
 from runtime.engine import Completion
+from runtime.errors import UserError
 from runtime.files import read_lines
 from runtime.loader import LoadedExample
 from runtime.models import ModelSpec, Prompt
@@ -143,6 +144,7 @@ def test_calls_and_intervals_by_hand():
     curve = [{"completeness": c, "queries_asked": n} for c, n in ((0.4, 0), (0.6, 100), (0.5, 200), (0.7, 300))]
     assert [calls_to_reach(curve, target) for target in (0.3, 0.55, 0.65)] == approx([0, 75, 275])
     assert with_interval([1, 2, 3]) == "+2.0 [-0.5, +4.5]"  # 4.303 / √3 = 2.48
+    assert with_interval([1, 2, 3], shared=6) == "+2.0 [-4.5, +8.5]" and with_interval([-0.01]) == "+0.0"
 
 
 def test_the_quick_ablation_runs_every_arm_and_resumes(tmp_path, monkeypatch):
@@ -191,6 +193,13 @@ def test_label_queries_offer_one_labelled_class_and_take_each_in_turn(tmp_path):
         assert offered == [[query["options"][query["answer"]]] for query in row["queries"]]
         assert len(offered) == 10 and {name for (name,) in offered} == set(own)
 
+    coco_queries.main(instances, tmp_path / "photos", tmp_path / "train.jsonl")
+    for taken in (instances, write(tmp_path / "mine.jsonl", "mine")):
+        before = taken.read_text()
+        with pytest.raises(SystemExit, match="holds something else"):
+            coco_queries.main(instances, tmp_path / "photos", taken)
+        assert taken.read_text() == before
+
 
 @pytest.fixture
 def photo_study(settings, tmp_path):
@@ -208,21 +217,24 @@ def photo_study(settings, tmp_path):
         for i, name in enumerate(labels):
             noise(i).image.save(tmp_path / split / name)
     preset = replace(settings, steps=None, sampler_start="uniform", group_size=5)
-    return lambda dev=False, **changes: photos.run(photos.Study(tmp_path, tmp_path, 1, dev), replace(preset, **changes))
+    return lambda dev=False, **changes: photos.run(
+        photos.Study(tmp_path, tmp_path / "out", 1, dev), replace(preset, **changes)
+    )
 
 
 def test_the_photo_study_scores_three_models_on_unseen_photos_at_two_limits(photo_study, tmp_path):
     photo_study()
-    assert not same_weights(final_weights(tmp_path / "rewarded"), final_weights(tmp_path / "shuffled"))
-    assert "val2017" not in (tmp_path / "train.jsonl").read_text()
+    out = tmp_path / "out"
+    assert not same_weights(final_weights(out / "rewarded"), final_weights(out / "shuffled"))
+    assert "val2017" not in (out / "train.jsonl").read_text()
     compared, controlled = (
-        json.loads((tmp_path / name / "compare.json").read_text())["chair"]
+        json.loads((out / name / "compare.json").read_text())["chair"]
         for name in ("8-tokens", "8-tokens-against-control")
     )
     assert (compared["names"], controlled["names"]) == (["base", "rewarded", "shuffled"], ["shuffled", "rewarded"])
     counts = compared["summaries"][0]["counts"]
     assert (counts["correctness_reward"], counts["completeness_reward"], counts["recall"]) == (12, 8, 20)
-    views = (read_lines(tmp_path / "base" / "scores" / f"{limit}-tokens" / "items.jsonl") for limit in (8, 24))
+    views = (read_lines(out / "base" / "scores" / f"{limit}-tokens" / "items.jsonl") for limit in (8, 24))
     lengths = [
         (len(cut["caption"]), len(whole["caption"]), cut["truncated"]) for cut, whole in zip(*views, strict=True)
     ]
@@ -231,7 +243,7 @@ def test_the_photo_study_scores_three_models_on_unseen_photos_at_two_limits(phot
 
 
 def test_tuning_stays_on_training_photos_and_never_shows_stale_scores(photo_study, tmp_path, monkeypatch):
-    sampled, sample, out = [], photos.sample_groups, tmp_path / "dev"
+    sampled, sample, out = [], photos.sample_groups, tmp_path / "out" / "dev"
     monkeypatch.setattr(photos, "sample_groups", lambda *words: sampled.append(words[2]) or sample(*words))
     photo_study(dev=True)
     photo_study(dev=True)
@@ -240,3 +252,10 @@ def test_tuning_stays_on_training_photos_and_never_shows_stale_scores(photo_stud
     shutil.rmtree(out / "rewarded")
     photo_study(dev=True, prompt="Say.")
     assert len(sampled) == 4
+
+
+def test_the_photo_study_keeps_out_of_a_folder_of_other_files(photo_study, tmp_path):
+    mine = write(tmp_path / "out" / "train.jsonl", "mine")
+    with pytest.raises(UserError, match="holds other files"):
+        photo_study()
+    assert mine.read_text() == "mine"

@@ -161,6 +161,16 @@ def test_another_experiment_is_refused_by_name_and_nothing_is_lost(settings, tmp
     assert len(log(quick(s, steps=3, data=write_data(tmp_path / "moved"), micro_batch_tokens=50))) == 3
 
 
+def test_a_setting_that_is_newer_than_the_run_resumes_at_its_default_alone(settings):
+    s = quick(settings)
+    config = json.loads((s.out / "config.json").read_text())
+    del config["experiment"]["epsilon"]
+    (s.out / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=r"--epsilon: was 0\.2, now 0\.3"):
+        quick(s, epsilon=0.3)
+    assert len(log(quick(s, steps=3))) == 3
+
+
 def test_a_folder_of_something_else_is_left_alone(settings):
     (settings.out / "final").mkdir(parents=True)
     with pytest.raises(UserError, match="holds final but no config"):

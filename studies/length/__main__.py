@@ -2,18 +2,21 @@
 
 import dataclasses
 import functools
+import json
 import os
+import sys
 from pathlib import Path
 
 from metrics.evaluation import digest_references
 from metrics.results import Result, write_result
-from runtime.captions import CAPTIONS_FORMAT, Caption, Case
+from runtime.captions import Caption, Case
 from runtime.cluster import Cluster
 from runtime.errors import UserError, user_errors
-from runtime.files import path_from, write_lines
+from runtime.files import path_from, read_json, write_lines, write_text
 from runtime.launch import is_first_process, launch
+from runtime.rows import ROW_FORMAT
 from runtime.settings import parse_flags
-from studies.folders import claimed
+from studies.folders import STUDY_FORMAT, claimed
 from studies.length.corpus import SOURCES, is_saved, load_corpus
 from studies.length.drawn import DrawnWay
 from studies.length.generation import CONSTRAINED, UNCONSTRAINED, constrain, write_captions
@@ -37,7 +40,7 @@ def train(s: Settings, way: Way) -> None:
         raise UserError("The drawn world runs in one process; start it without a launcher")
     for seed in range(s.seeds):
         data, start = way.data_folder(seed), s.out / f"seed-{seed}" / "stage-1"
-        cluster.on_main(functools.partial(_prepare, way, seed))
+        cluster.on_main(functools.partial(_prepare, way, seed, start))
         corpus = load_corpus(data)
         cluster.print(f"Seed {seed}: {len(corpus.images):,} matched images, and {len(corpus.test):,} to test on")
         way.stage_one(cluster, corpus, seed, start)
@@ -46,9 +49,18 @@ def train(s: Settings, way: Way) -> None:
             train_stage(s, cluster, start / "final", corpus, source, out, seed, freeze_vision=way.freeze_vision)
 
 
-def _prepare(way: Way, seed: int) -> None:
+def _prepare(way: Way, seed: int, first_stage: Path) -> None:
+    """The digest lies beside the models, so that it outlives a data folder that was deleted to be made again."""
     if not is_saved(folder := way.data_folder(seed)):
         way.make_corpus(seed).save(folder)
+    path = first_stage.with_name("trained-on.json")
+    record = {"format": STUDY_FORMAT, "digest": load_corpus(folder).training_digest()}
+    if first_stage.exists() and path.exists() and read_json(path) != record:
+        raise UserError(
+            f"{path.parent} was trained on other images or captions than {folder} now holds; restore the source files "
+            f"and delete {folder}, or use another --out"
+        )
+    write_text(path, json.dumps(record) + "\n")
 
 
 def evaluate(s: Settings, way: Way) -> Outcome:
@@ -80,19 +92,22 @@ def evaluate(s: Settings, way: Way) -> Outcome:
 def _save_captions(path: Path, captions: list[Caption]) -> None:
     rows = [
         {"image": path_from(path, Path(each.image)), "caption": each.text, "truncated": each.truncated}
-        | {"format": CAPTIONS_FORMAT}
+        | {"model": each.model, "format": ROW_FORMAT}
         for each in captions
     ]
     write_lines(path, rows)
 
 
 def _defaults(preset: str | None, has_data: bool) -> Settings:
-    return PRESETS.get(preset or "", PRESETS["paper" if has_data else "drawn"])
+    s = PRESETS.get(preset or "", PRESETS["paper" if has_data else "drawn"])
+    return s.for_quick() if isinstance(s, DrawnSettings) and "--quick" in sys.argv else s
 
 
 def main() -> None:
     with user_errors():
-        s, way = choose_way(parse_flags(_defaults, _HELP))
+        s = parse_flags(_defaults, _HELP)
+        assert isinstance(s, DrawnSettings | PublishedSettings | StandInSettings)
+        way: Way = DrawnWay(s) if isinstance(s, DrawnSettings) else PhotoWay(s)
 
         def run_ranks() -> None:
             launch(lambda: train(s, way), way.processes, lambda: "The same command resumes.")
@@ -108,13 +123,6 @@ def main() -> None:
                 print("Training is done. To score it, run the same command without the launcher.")
             else:
                 print(write_report(s.out, evaluate(s, way), s.preset))
-
-
-def choose_way(s: Settings) -> tuple[Settings, Way]:
-    if isinstance(s, DrawnSettings):
-        return s.sized(), DrawnWay(s.sized())
-    assert isinstance(s, PublishedSettings | StandInSettings)
-    return s, PhotoWay(s)
 
 
 if __name__ == "__main__":

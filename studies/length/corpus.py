@@ -1,5 +1,6 @@
 """Matched data: training images with a caption from each source, and test images with their references."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,10 @@ class Corpus:
     captions: dict[str, list[str]]  # by source, one for each image
     test: list[Reference]  # each with one description and a scene graph
     left_out: dict[str, int]  # by reason
+
+    def training_digest(self) -> str:
+        """Of the captions and the images' names, so that the images may move."""
+        return hashlib.sha256(json.dumps([[each.name for each in self.images], self.captions]).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
         train, test = folder / "train.jsonl", folder / "test.jsonl"

@@ -124,7 +124,7 @@ def exact_sentences(case: Case) -> Item:
     described = sum(world.sentence(*cell) in sentences for cell in own.cells.items())
     ratios = {
         "true": (len(sentences) - len(false), len(sentences)),
-        "flawless": (float(not false), 1),
+        "flawless": (float(bool(sentences) and not false), 1),
         "clusters": (described, len(own.cells)),
         "true_of_another": share(list(map(other.supports, sentences))),
     }

@@ -36,7 +36,8 @@ def write_captions(
     if problem := next((reply.problem for reply in replies if reply.problem), None):
         raise UserError(f"{model} wrote no caption, since {problem}; lower --max-new-tokens")
     return [
-        Caption(str(each), reply.text, truncated=reply.truncated) for each, reply in zip(images, replies, strict=True)
+        Caption(str(each), reply.text, model=model, truncated=reply.truncated)
+        for each, reply in zip(images, replies, strict=True)
     ]
 
 

@@ -8,7 +8,7 @@ import transformers
 
 from runtime.errors import UserError
 from runtime.files import replacing
-from runtime.models import has_full_attention, load_weights, read_config
+from runtime.models import AnyModel, has_full_attention, load_weights, read_config
 
 PROJECTOR = "multi_modal_projector"
 
@@ -27,6 +27,10 @@ def check_parts(vision: str, language: str) -> None:
     config = read_config(language)
     if hasattr(config, "vision_config") or config.is_encoder_decoder or not has_full_attention(config):
         raise UserError(f"--language {language} won't do; name a causal text model with full attention")
+    with torch.device("meta"):
+        if not hasattr(transformers.AutoModel.from_config(config), "embed_tokens"):
+            raise UserError(f"--language {language} doesn't fit transformers' LLaVA; name a model like Qwen2 or Llama")
+    _processors(vision, language)
 
 
 def assemble(folder: Path, vision: str, language: str, seed: int) -> None:
@@ -36,7 +40,7 @@ def assemble(folder: Path, vision: str, language: str, seed: int) -> None:
     encoder.vision_use_head = False  # it pools the patches, which the projector needs singly
     tower = _pretrained(transformers.SiglipVisionModel, vision, config=encoder)
     decoder = _pretrained(transformers.AutoModelForCausalLM, language)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(language, trust_remote_code=False)
+    image_processor, tokenizer = _processors(vision, language)
     tokenizer.add_tokens([_IMAGE], special_tokens=True)
     torch.manual_seed(seed)
     if len(tokenizer) > decoder.config.vocab_size:
@@ -57,7 +61,7 @@ def assemble(folder: Path, vision: str, language: str, seed: int) -> None:
     setattr(model.model, PROJECTOR, type(getattr(model.model, PROJECTOR))(config))
     model.generation_config = transformers.GenerationConfig(eos_token_id=tokenizer.eos_token_id)
     processor = transformers.LlavaProcessor(
-        transformers.AutoImageProcessor.from_pretrained(vision, trust_remote_code=False),
+        image_processor,
         tokenizer,
         patch_size=tower.config.patch_size,
         vision_feature_select_strategy="full",
@@ -66,6 +70,14 @@ def assemble(folder: Path, vision: str, language: str, seed: int) -> None:
     with replacing(folder) as scratch:
         model.save_pretrained(scratch)
         processor.save_pretrained(scratch)
+
+
+def _processors(vision: str, language: str) -> tuple[Any, Any]:
+    try:
+        image_processor = transformers.AutoImageProcessor.from_pretrained(vision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"--vision {vision}: can't load its image processor. {error}") from error
+    return image_processor, AnyModel(language, 0).tokenizer
 
 
 def _pretrained(loader: Any, name: str, **options: Any) -> Any:

@@ -19,8 +19,8 @@ from runtime.chat_endpoint import split_endpoint
 from runtime.chat_models import ChatModels
 from runtime.chat_workers import plan_workers
 from runtime.cluster import Cluster
+from runtime.embeddings import load_embedder
 from runtime.errors import UserError
-from runtime.extras import import_extra
 from runtime.files import remove_folder
 from runtime.machine import count_ranks, require_gpu, visible_gpus
 from runtime.references import Reference
@@ -53,7 +53,8 @@ class PhotoWay:
             raise UserError(f"Give {', '.join(map(flag, needed))} (docs/length.md){other}")
         paths = [path for name in ("narratives", "sharegpt4v", "genome") for path in getattr(s, name, ())]
         if missing := [path for path in paths if not path.is_file() and not is_saved(self.data_folder(0))]:
-            raise UserError(f"{missing[0]}: no such file; correct its path")
+            cause = "a folder; name the files in it" if missing[0].is_dir() else "no such file; correct its path"
+            raise UserError(f"{missing[0]}: {cause}")
         is_trained = (s.out / f"seed-{s.seeds - 1}" / SYNTHETIC / "final").exists()
         if s.language == PhotoSettings.language and not (visible_gpus() or is_trained):
             raise UserError(f"{s.language} needs GPUs, and this machine has none; use --preset small or --language")
@@ -62,7 +63,7 @@ class PhotoWay:
         for model in (s.scoring.judge, s.scoring.parser):
             if not split_endpoint(model):
                 plan_workers(model, s.scoring)
-        import_extra("sentence_transformers")
+        load_embedder(s.scoring.embedder, "cpu")
         _wordnet(s.scoring.wordnet)
 
     def data_folder(self, seed: int) -> Path:

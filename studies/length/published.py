@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from metrics.evaluation import require_images
-from runtime.benchmarks import read_benchmarks, read_coco
+from runtime.benchmarks import UNPACK_COCO, read_benchmarks, read_coco
 from runtime.documents import read_rows
 from runtime.errors import UserError
 from runtime.queries import parse_text
@@ -37,12 +37,15 @@ def match_published(
     if not shared:
         found = ", ".join(f"{sum(map(bool, own)):,} a {source} one" for source, own in offers.items())
         raise UserError(f"No image of {coco} has all three captions: {found}; give the files for COCO's train2017")
+    for name, read, source in (("Localized Narratives", by_id, LONG), ("ShareGPT4V", by_name, SYNTHETIC)):
+        left_out[f"images of {name} that --data lacks"] = len(read) - sum(map(bool, offers[source]))
     left_out["COCO images that a source lacks"] = len(photos) - len(shared)
     captions = {source: [_one(own[i], photos[i].path.name) for i in shared] for source, own in offers.items()}
     captions[SYNTHETIC] = [" ".join(sentences_as_written(text)[:_SYNTHETIC_SENTENCES]) for text in captions[SYNTHETIC]]
 
     test = _test_set(genome, {_plain_id(each.coco_id) for each in photos}, test_images, left_out)
-    require_images([*test, *(photos[i] for i in shared)])
+    require_images(test, if_missing="put VG_100K/ and VG_100K_2/ beside the --genome files")
+    require_images([photos[i] for i in shared], if_missing=UNPACK_COCO)
     return Corpus([photos[i].path for i in shared], captions, test, dict(+left_out))
 
 

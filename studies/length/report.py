@@ -21,6 +21,7 @@ from studies.seeds import with_interval
 
 _ARMS: list[Arm] = [(source, view) for source in SOURCES for view in VIEWS]
 _MAIN: list[Arm] = [(source, CONSTRAINED) for source in SOURCES]
+_LENGTH_GAP = 0.1  # of the longer mean; beyond it, the constraint has failed
 _BY_KIND = {
     f"{kind} {short}": f"{kind}_{name}" for kind in WEIGHTS for short, name in (("C", "precision"), ("V", "recall"))
 }
@@ -83,15 +84,18 @@ def _arm_summary(outcome: Outcome, source: str) -> dict[str, Any]:
 
 
 def _table_1(outcome: Outcome, subset: dict[Arm, list[Item]]) -> Table:
-    rows = [["captions", *_MEASURES["halfscore"], *_CAPTURE, "train", "generated"]]
+    rows, words = [["captions", *_MEASURES["halfscore"], *_CAPTURE, "train", "generated"]], {}
     for arm in _MAIN:
         whole = scores_of(outcome.pooled(arm, "halfscore"))
+        words[arm[0]] = whole["length"].value or 0
         figures = _cells(whole, _MEASURES["halfscore"]) + _cells(scores_of(subset[arm]), _CAPTURE)
         rows.append([arm[0], *figures, *_lengths(outcome, arm[0], whole)])
     notes = [
         f"Constrained generation. HalFscore is on all test images, and CAPTURE on the {len(subset[_MAIN[0]]):,} "
         f"{_unit(outcome)} where every model's caption has an attribute and a relation.",
     ]
+    if abs(words[LONG] - words[SYNTHETIC]) > _LENGTH_GAP * max(words[LONG], words[SYNTHETIC]):
+        notes.append("Whole sentences couldn't even out the two long models, so the effect of origin includes length.")
     return Table("Table 1: length and origin", rows, notes)
 
 
@@ -125,18 +129,19 @@ def _effects(outcome: Outcome) -> Table:
         for metric in outcome.metrics:
             pairs = zip(*(outcome.by_seed(arm, metric) for arm in arms), strict=True)
             seeds = [paired_difference(*pair)[OVERALL] for pair in pairs]
-            rows[-1] += [_effect(key, [each[key] for each in seeds]) for key in _MEASURES[metric].values()]
-    source = (
-        "Student's, over seeds" if len(outcome.corpora) > 1 else "from a paired bootstrap over images, for one seed"
-    )
-    return Table("Effects", rows, [f"On all images that a metric scored in both arms. The 95% intervals are {source}."])
+            pooled = paired_difference(*(outcome.pooled(arm, metric) for arm in arms))[OVERALL]
+            rows[-1] += [_effect(key, [each[key] for each in seeds], pooled[key]) for key in _MEASURES[metric].values()]
+    note = "On all images that a metric scored in both arms. The 95% intervals are from a paired bootstrap over images"
+    note += ", and Student's over seeds, added in quadrature." if len(outcome.corpora) > 1 else ", for one seed."
+    return Table("Effects", rows, [note])
 
 
-def _effect(key: str, seeds: list[Estimate]) -> str:
+def _effect(key: str, seeds: list[Estimate], pooled: Estimate) -> str:
     values = [100 * each.value for each in seeds if each.value is not None]
     if len(seeds) == 1:
-        return difference_cell(key, seeds[0])
-    return with_interval(values) if len(values) == len(seeds) else "-"
+        return difference_cell(key, pooled)
+    low, high = pooled.interval or (0, 0)
+    return with_interval(values, shared=100 * (high - low) / 2) if len(values) == len(seeds) else "-"
 
 
 def _sentences(outcome: Outcome) -> Table:

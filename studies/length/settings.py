@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from metrics.settings import LARGE_JUDGE, SMALL_EMBEDDER, SMALL_READER, CaptureSettings
-from runtime.chat import ChatSettings
+from metrics.settings import LARGE_JUDGE, SMALL_EMBEDDER, SMALL_READER, CaptureSettings, TextChatSettings
 from runtime.settings import Checked
 
 # These may change when a study resumes.
@@ -35,18 +34,21 @@ class Settings(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class DrawnSettings(Settings):
-    quick: bool = False  # one seed and a few steps, to try the pipeline; the figures mean nothing
+    quick: bool = False  # default to one seed and a few steps, to try the pipeline; the figures mean nothing
     scenes: int = 9600  # training scenes, which all three sources describe
     vision_steps: int = 350  # of stage 1
     teacher_steps: int = 450  # of the model that writes the synthetic captions
 
-    def sized(self) -> "DrawnSettings":
-        tiny: dict[str, Any] = {"seeds": 1, "scenes": 8, "test_images": 6, "vision_steps": 4, "teacher_steps": 4}
-        return dataclasses.replace(self, **tiny) if self.quick else self
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("at most 1024 for a drawn scene", lambda x: x <= 1024, "max_new_tokens")
+
+    def for_quick(self) -> "DrawnSettings":
+        return dataclasses.replace(self, seeds=1, scenes=8, test_images=6, vision_steps=4, teacher_steps=4)
 
 
 @dataclass(frozen=True)
-class Scoring(ChatSettings):
+class Scoring(TextChatSettings):
     """The models of the two metrics, as in `eval.py`. Changing these scores the same captions again."""
 
     judge: str = LARGE_JUDGE  # of HalFscore

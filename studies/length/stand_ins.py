@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from metrics.evaluation import require_images
-from runtime.benchmarks import read_coco
+from runtime.benchmarks import UNPACK_COCO, read_coco
 from runtime.chat import ChatSettings
 from runtime.files import write_bytes, write_lines, write_text
 from runtime.images import read_image_bytes
@@ -30,7 +30,7 @@ def match_stand_ins(coco: Path, teacher: str, test_images: int, folder: Path) ->
     training = [each for each in read_coco(coco, "train2017", "captions") if each.descriptions]
     labelled = [each for each in read_coco(coco, "val2017", "captions", "instances") if each.objects]
     test = sorted(labelled, key=lambda each: derive_seed(each.name))[:test_images]
-    require_images([*training, *test])
+    require_images([*training, *test], if_missing=UNPACK_COCO)
 
     narratives, sharegpt4v, genome = (folder / name for name in ("narratives.jsonl", "sharegpt4v.json", "genome.jsonl"))
     write_lines(narratives, [{"image_id": each.coco_id, "caption": _joined(each)} for each in training])

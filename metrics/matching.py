@@ -19,7 +19,7 @@ from metrics.items import Item, as_one, count_words, first_words, share
 from metrics.results import Result
 from metrics.tables import FEW_IMAGES, Table, difference_cell, figures_cell
 from runtime.errors import UserError
-from runtime.sentences import gist, sentences_as_written
+from runtime.sentences import gist, sentences_as_written, split_sentences
 
 _NEAR = 0.8  # the shorter caption has at least this share of the longer one's words
 _RESIDUE = 0.05  # of the mean length; a larger gap after matching is pointed out
@@ -70,18 +70,18 @@ def matched_table(comparison: Comparison, matches: list[Matched]) -> Table:
 def _match(first: Result, other: Result) -> Matched:
     everything, cut = list(_pairs(first, other)), _CUTS.get(first.command)
     pairs = []
-    for pair, weight in everything:
-        shorter, longer = sorted(count_words(item.caption or "") for item in pair)
+    for pair in everything:
+        shorter, longer = sorted(count_words(item.caption or "") for item, _ in pair)
         if shorter and cut:
             try:
-                pairs.append([_pooled(cut(item, shorter), weight) for item in pair])
+                pairs.append([_pooled(cut(item, shorter), weight) for item, weight in pair])
             except (AttributeError, KeyError, TypeError) as error:
                 raise UserError(
-                    f"{first.folder} or {other.folder}: items.jsonl lacks the verdicts on {pair[0].image[:200]!r} "
+                    f"{first.folder} or {other.folder}: items.jsonl lacks the verdicts on {pair[0][0].image[:200]!r} "
                     f"({error}); run its evaluation again"
                 ) from None
         elif shorter and shorter >= _NEAR * longer:
-            pairs.append([_pooled(item, weight) for item in pair])
+            pairs.append([_pooled(item, weight) for item, weight in pair])
     head = other.name, "cut" if cut else "near", len(pairs), len(everything)
     before = paired_difference(*([_pooled(item) for item in each.items] for each in (other, first)))[OVERALL]
     if not pairs:
@@ -92,15 +92,15 @@ def _match(first: Result, other: Result) -> Matched:
     )
 
 
-def _pairs(first: Result, other: Result) -> Iterator[tuple[tuple[Item, Item], float]]:
-    """Each pair with its weight. An image's samples are taken in turn, until each has been used equally often."""
+def _pairs(first: Result, other: Result) -> Iterator[list[tuple[Item, float]]]:
+    """Pairs of weighted captions. An image's samples are taken in turn, and each one's weights add up to 1."""
     samples = defaultdict[tuple[str, str], tuple[list[Item], list[Item]]](lambda: ([], []))
     for side, result in enumerate((first, other)):
         for item in result.items:
             samples[item.dataset, item.image][side].append(item)
     for ours, theirs in samples.values():
         turns = math.lcm(n := len(ours), m := len(theirs))
-        yield from (((ours[i % n], theirs[i % m]), max(n, m) / turns) for i in range(turns))
+        yield from ([(ours[i % n], n / turns), (theirs[i % m], m / turns)] for i in range(turns))
 
 
 def _pooled(item: Item, weight: float = 1) -> Item:
@@ -130,11 +130,12 @@ def _cut_hallucination(item: Item, words: int) -> Item:
 
 
 def _new_words(text: str, words: int) -> int:
-    """How many of the text's first `words` are in sentences that repeat no earlier one."""
+    """How many of the text's first `words` are in sentences that claim something and repeat no earlier one."""
     sizes: dict[str, int] = {}
     for sentence in sentences_as_written(text):
         size = min(words, count_words(sentence))
-        sizes.setdefault(gist(sentence), size)
+        if claim := gist("".join(split_sentences(sentence))):  # a list's "3." is none
+            sizes.setdefault(claim, size)
         words -= size
     return sum(sizes.values())
 

@@ -78,7 +78,11 @@ def test_propositions_beyond_the_cut_are_not_counted():
 
 @pytest.mark.parametrize(
     "looping",
-    ["A dog sits. A ghost waves." + " A ghost waves." * 8, "A dog sits. A ghost waves. " + "A dog sits! " * 8],
+    [
+        "A dog sits. A ghost waves." + " A ghost waves." * 8,
+        "A dog sits. A ghost waves. " + "A dog sits! " * 8,
+        "A dog sits. A ghost waves." + "".join(f"\n{i}. A ghost waves." for i in range(1, 20)),
+    ],
 )
 def test_a_caption_that_loops_keeps_its_propositions_where_it_made_them(looping):
     judge = Scripted(lambda ask: "No" if "ghost" in ask.text else "Yes")
@@ -117,8 +121,7 @@ def test_samples_count_equally_whatever_their_numbers():
 
     alike = items((10, 1), (10, 1))[1:] * 3
     result = matched("prism", samples(1, 0) + alike, samples(0, 0, 0) + alike)
-    assert values(result.differences)["accuracy"] == approx(-1 / 4)
-    assert values(result.before)["accuracy"] == approx(3 / 6 - 4 / 5)
+    assert result.differences["accuracy"].value == approx(3 / 6 - 4 / 5) == result.before["accuracy"].value
 
 
 def test_a_gap_in_length_that_remains_is_pointed_out():

@@ -15,7 +15,7 @@ def check_format(fields: dict[str, Any]) -> None:
 
 
 def image_field(fields: dict[str, Any]) -> Any:
-    return pick_field(fields, "image", "image_path", "file_name", "images")
+    return pick_field(fields, "image", "image_path", "images", "file_name")
 
 
 def parse_image(image: Any) -> str | bytes:

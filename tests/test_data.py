@@ -258,6 +258,13 @@ def test_parquet_unpacks_embedded_images_once(write, tmp_path):
     assert "can't unpack" in problems(path, unpack_to=tmp_path / "a.png", skip_bad_rows=True)[0]
 
 
+def test_an_embedded_image_wins_over_a_file_name_beside_it(tmp_path):
+    row = {"images": [{"bytes": png(0)}], "file_name": "gone.jpg", "queries": [QUERY]}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "data.parquet")
+    (example,) = load_dataset(tmp_path / "data.parquet", unpack_to=tmp_path / "images").examples
+    assert example.image.read_bytes() == png(0)
+
+
 def test_parquet_map_columns_and_row_numbers(tmp_path):
     query = pa.struct({"question": pa.string(), "options": pa.map_(pa.string(), pa.string()), "answer": pa.string()})
     schema = pa.schema({"image": pa.binary(), "queries": pa.list_(query)})

@@ -66,9 +66,8 @@ class ChatModels:
         if unsaved.keys() != set(keys):
             self._working.add(model)
         if unsaved and model not in self._working:
-            raise UserError(
-                f"{model} answered nothing: {unsaved[keys[0]].problem}. If it takes no JSON schema, use --no-constrain"
-            )
+            remedy = ". If it takes no JSON schema, use --no-constrain" * any(ask.schema or ask.choices for ask in asks)
+            raise UserError(f"{model} answered nothing: {unsaved[keys[0]].problem}{remedy}")
         return [unsaved.get(key) or self._saved[key] for key in keys]
 
     def unload(self, failed: bool = False) -> None:

@@ -234,9 +234,12 @@ def test_a_changed_image_is_asked_about_again(pictures, tmp_path):
 def test_a_refused_prompt_is_counted_and_tried_again_next_time(tmp_path):
     with Endpoint(lambda text, _: 400 if text == "bad" else "fine") as server:
         assert "refused" in ask(tmp_path, server.model, [Ask("good"), Ask("bad")])[1].problem
-        with pytest.raises(UserError, match="answered nothing"):
+        with pytest.raises(UserError, match="answered nothing") as error:
             ask(tmp_path, server.model, [Ask("bad")])
-    assert len(server.requests) == 3
+        assert len(server.requests) == 3 and "--no-constrain" not in str(error.value)
+        server.script = lambda *_: 400
+        with pytest.raises(UserError, match="use --no-constrain"):
+            ask(tmp_path, server.model, [Ask("bad", choices=("No", "Yes"))])
 
 
 @pytest.mark.parametrize(

@@ -188,9 +188,9 @@ class _Reader:
     def _row(self, record: Record) -> None:
         fields = record.fields  # in Parquet, a row has every other row's fields too, as nulls
         check_format(fields)
-        if image_field(fields) is None and fields.keys() & _GENOME_FIELDS:
+        if (written := image_field(fields)) is None and fields.keys() & _GENOME_FIELDS:
             return self._genome(record)
-        if isinstance(image := parse_image(image_field(fields)), bytes):
+        if isinstance(image := parse_image(written), bytes):
             reference = self._embedded(image, record.place.rpartition(" ")[2], record.place)
         else:
             reference = self._reference(image, record.place)

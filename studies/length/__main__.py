@@ -17,7 +17,7 @@ from runtime.launch import is_first_process, launch
 from runtime.rows import ROW_FORMAT
 from runtime.settings import parse_flags
 from studies.folders import STUDY_FORMAT, claimed
-from studies.length.corpus import SOURCES, is_saved, load_corpus
+from studies.length.corpus import SOURCES, Corpus, is_saved, load_corpus
 from studies.length.drawn import DrawnWay
 from studies.length.generation import CONSTRAINED, UNCONSTRAINED, constrain, write_captions
 from studies.length.outcome import Outcome
@@ -40,8 +40,9 @@ def train(s: Settings, way: Way) -> None:
         raise UserError("The drawn world runs in one process; start it without a launcher")
     for seed in range(s.seeds):
         data, start = way.data_folder(seed), s.out / f"seed-{seed}" / "stage-1"
-        cluster.on_main(functools.partial(_prepare, way, seed, start))
+        cluster.on_main(functools.partial(_prepare, way, seed))
         corpus = load_corpus(data)
+        cluster.on_main(functools.partial(_keep_to_one_corpus, corpus, data, start))
         cluster.print(f"Seed {seed}: {len(corpus.images):,} matched images, and {len(corpus.test):,} to test on")
         way.stage_one(cluster, corpus, seed, start)
         for source in SOURCES:
@@ -49,12 +50,15 @@ def train(s: Settings, way: Way) -> None:
             train_stage(s, cluster, start / "final", corpus, source, out, seed, freeze_vision=way.freeze_vision)
 
 
-def _prepare(way: Way, seed: int, first_stage: Path) -> None:
-    """The digest lies beside the models, so that it outlives a data folder that was deleted to be made again."""
+def _prepare(way: Way, seed: int) -> None:
     if not is_saved(folder := way.data_folder(seed)):
         way.make_corpus(seed).save(folder)
+
+
+def _keep_to_one_corpus(corpus: Corpus, folder: Path, first_stage: Path) -> None:
+    """The digest lies beside the models, so that it outlives a data folder that was deleted to be made again."""
     path = first_stage.with_name("trained-on.json")
-    record = {"format": STUDY_FORMAT, "digest": load_corpus(folder).training_digest()}
+    record = {"format": STUDY_FORMAT, "digest": corpus.training_digest()}
     if first_stage.exists() and path.exists() and read_json(path) != record:
         raise UserError(
             f"{path.parent} was trained on other images or captions than {folder} now holds; restore the source files "

@@ -127,9 +127,9 @@ def _effects(outcome: Outcome) -> Table:
     for name, arms in _EFFECTS.items():
         rows.append([name])
         for metric in outcome.metrics:
-            pairs = zip(*(outcome.by_seed(arm, metric) for arm in arms), strict=True)
-            seeds = [paired_difference(*pair)[OVERALL] for pair in pairs]
             pooled = paired_difference(*(outcome.pooled(arm, metric) for arm in arms))[OVERALL]
+            pairs = zip(*(outcome.by_seed(arm, metric) for arm in arms), strict=True)
+            seeds = [paired_difference(*pair)[OVERALL] for pair in pairs] if len(outcome.corpora) > 1 else [pooled]
             rows[-1] += [_effect(key, [each[key] for each in seeds], pooled[key]) for key in _MEASURES[metric].values()]
     note = "On all images that a metric scored in both arms. The 95% intervals are from a paired bootstrap over images"
     note += ", and Student's over seeds, added in quadrature." if len(outcome.corpora) > 1 else ", for one seed."

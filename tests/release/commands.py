@@ -63,6 +63,24 @@ PRINTING = [
     "studies.coco_queries --instances instances.json --photos . --out q.jsonl",
 ]
 
+# What e5b84d1 wrote, in a copy of the files above.
+SECOND = RECORDED / "e5b84d1"
+_SECOND_TRAIN = TRAIN.replace("--data train.jsonl --val-data val.jsonl --out run", "")
+SECOND_RUNS = {
+    "lora": f"{_SECOND_TRAIN} --data train.jsonl --val-data partly-new.jsonl --lora-rank 2 --sub-captions sentences",
+    "terms": f"""{_SECOND_TRAIN} --data train.jsonl --weights form 0.5 --normalise-terms --error-cost 0.1 --limit 3
+        --seed 1 --sub-captions sentences""",
+    "claims": f"{_SECOND_TRAIN} --data one-query-rows.jsonl --lora-rank 2 --limit 7",
+}
+SECOND_CAPTIONS = {
+    "second-hosted.jsonl": f"{_CAPTION} --model {HOSTED} --out second-hosted.jsonl",
+    "second-local.jsonl": f"{_CAPTION} --model model --out second-local.jsonl",
+}
+SECOND_RESULTS = {
+    f"second-{side}": f"eval prism --data train.jsonl --captions second-{side}.jsonl --judge {judge} --out second-{side}"
+    for side, judge in (("hosted", HOSTED), ("local", "model --judge-style cloze"))
+}
+
 
 def run(command):
     """Returns what the command prints. A training rank would take over Ctrl-C, and end the process on an error."""

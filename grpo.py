@@ -513,11 +513,10 @@ class Settings(RunSettings):
 
 
 PRESETS = {
-    "paper": Settings(sub_captions="claims"),
+    "paper": Settings(),
     "one-gpu": Settings(  # docs/training.md gives the reasons
         preset="one-gpu",
         out=Path("runs/one-gpu"),
-        sub_captions="claims",
         lora_rank=16,
         lr=1e-5,
         freeze_vision=True,

@@ -71,6 +71,7 @@ class RunSettings(Checked):
     export_every: int = 0  # steps between models written to exports/; 0 for none
     val_every: int = 20  # steps between scores of --val-data
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()  # where metrics go, besides metrics.jsonl
+    force: bool = dataclasses.field(default=False, kw_only=True)  # go on past the memory plan, logprob_gap or probe
 
     # The hardware
     engine: Literal["vllm", "transformers"] | None = None  # by default vLLM on GPUs and transformers elsewhere

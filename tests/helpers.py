@@ -57,6 +57,7 @@ def tiny_settings(models, data, out, **changes):
         images_per_update=2,
         lr=1e-3,
         steps=2,
+        force=True,  # a random judge fails the probe
     )
     return dataclasses.replace(settings, **changes)
 

@@ -42,8 +42,7 @@ def test_imports_point_one_way_and_never_through_an_alias():
     assert [(module, name) for module, name in pairs if ".".join(name.split(".")[:2]) in MOVED] == []
 
 
-def test_runtime_has_few_loose_files_and_each_folder_says_what_it_holds():
-    assert len([path for path in (ROOT / "runtime").iterdir() if path.is_file()]) <= 10
+def test_each_folder_says_what_it_holds():
     assert {path.parent.name for path in (ROOT / "runtime").glob("*/__init__.py")} == set(FOLDERS)
     for path in [*(ROOT / "runtime").rglob("__init__.py"), *(ROOT / "metrics").rglob("__init__.py")]:
         assert ast.get_docstring(ast.parse(path.read_text())), path

@@ -30,12 +30,12 @@ class Prompt:
     chat: bool = True  # if false, the model continues the bare text, with no chat template and no image
 
 
-def read_config(name: str) -> Any:
+def read_config(name: str, revision: str | None = None) -> Any:
     import transformers
 
     logging.getLogger("transformers.configuration_utils").setLevel(logging.ERROR)  # of a pad id that isn't used
     try:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(f"{name}: can't load this model; check its name or folder. {error}") from error
 
@@ -66,13 +66,18 @@ def is_plain_text(config: Any) -> bool:
 
 
 class ModelSpec:
-    """The model `name`, a hub name or a folder. One that can't be packed is refused, unless `any_family` is set."""
+    """The model `name`: a folder, or a hub name at the commit `revision`, by default its latest.
 
-    def __init__(self, name: str, max_pixels: int = 1024**2, any_family: bool = False) -> None:
+    One that can't be packed is refused, unless `any_family` is set.
+    """
+
+    def __init__(
+        self, name: str, max_pixels: int = 1024**2, any_family: bool = False, revision: str | None = None
+    ) -> None:
         import transformers
 
-        self.name, self.max_pixels = name, max_pixels
-        self.config = config = read_config(name)
+        self.name, self.max_pixels, self.revision = name, max_pixels, revision
+        self.config = config = read_config(name, revision)
         self.text_config, self.sees = config.get_text_config(), hasattr(config, "vision_config")
         self.family = find_family(config) or Family()
         self.packs = bool(find_family(config)) if self.sees else is_plain_text(config)
@@ -83,7 +88,7 @@ class ModelSpec:
             )
         try:
             loader = transformers.AutoProcessor if self.sees else transformers.AutoTokenizer
-            self.processor = loader.from_pretrained(name, trust_remote_code=False)
+            self.processor = loader.from_pretrained(name, revision=revision, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise UserError(f"{name}: can't load its tokenizer or processor. {error}") from error
         self.tokenizer = self.processor.tokenizer if self.sees else self.processor
@@ -108,7 +113,7 @@ class ModelSpec:
     def load(self, dtype: torch.dtype, **options: Any) -> Any:
         """The model with its weights, by default on the CPU, and with dropout off."""
         options.setdefault("attn_implementation", "sdpa" if self.packs else None)
-        model = load_weights(self._auto_class(), self.name, dtype=dtype, **options)
+        model = load_weights(self._auto_class(), self.name, dtype=dtype, revision=self.revision, **options)
         self.family.adapt(model)
         avoid_mkl(model)
         return model
@@ -180,7 +185,7 @@ class ModelSpec:
         import transformers
 
         try:
-            ids = transformers.GenerationConfig.from_pretrained(self.name).eos_token_id
+            ids = transformers.GenerationConfig.from_pretrained(self.name, revision=self.revision).eos_token_id
         except OSError:
             ids = self.text_config.eos_token_id
         return sorted({self.tokenizer.eos_token_id, *(ids if isinstance(ids, list) else [ids])} - {None})

@@ -107,7 +107,7 @@ def _keep_older_files(spec: ModelSpec, folder: Path) -> None:
     """transformers 4 can't read the config and the tokenizer that 5 writes. If the base model's are 4's, use those."""
     from transformers.utils import cached_file
 
-    base = Path(cached_file(spec.name, "config.json", local_files_only=True)).parent
+    base = Path(cached_file(spec.name, "config.json", revision=spec.revision, local_files_only=True)).parent
     if str(read_json(base / "config.json").get("transformers_version")).startswith("4."):
         for path in base.iterdir():
             is_text = path.suffix in (".json", ".jinja", ".txt", ".model")

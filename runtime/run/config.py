@@ -60,7 +60,7 @@ def read_config(path: Path, settings: type) -> dict[str, Any]:
         if not isinstance(recorded, dict) or record.get("format") != RUN_FORMAT:
             raise UserError(f"{path} isn't the config.json of a run that this release can read; write your own in TOML")
         refuse_custom_judges(path, record)
-        values = vars(settings()) | recorded | {"judge_prompts": path}
+        values = vars(settings()) | recorded | {"judge_prompts": path, "force": False}
     else:
         values = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
 

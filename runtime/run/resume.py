@@ -18,7 +18,7 @@ from runtime.settings import RunSettings, flag
 
 RUN_FORMAT = 1
 
-_NOT_TAKEN_OVER = {"out", "check", "plan", "processes", "judge_prompts"}  # the record holds the prompts themselves
+_NOT_TAKEN_OVER = {"out", "check", "plan", "force", "processes", "judge_prompts"}  # the record has the prompts' text
 _S = TypeVar("_S", bound=RunSettings)
 
 

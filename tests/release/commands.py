@@ -77,7 +77,8 @@ SECOND_CAPTIONS = {
     "second-local.jsonl": f"{_CAPTION} --model model --out second-local.jsonl",
 }
 SECOND_RESULTS = {
-    f"second-{side}": f"eval prism --data train.jsonl --captions second-{side}.jsonl --judge {judge} --out second-{side}"
+    f"second-{side}": f"eval prism --data train.jsonl --captions second-{side}.jsonl --out second-{side}"
+    f" --judge {judge}"
     for side, judge in (("hosted", HOSTED), ("local", "model --judge-style cloze"))
 }
 

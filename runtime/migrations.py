@@ -1,0 +1,1 @@
+"""All that is done to read what earlier releases stored. tests/release holds their files."""

@@ -5,8 +5,16 @@ Each part imports only from those before it: the loose files, data, engine, clus
 
 import importlib.abc
 import importlib.machinery
+import os
 import sys
 from types import ModuleType
+
+# Hugging Face's telemetry, and the hosted converter that transformers sends a model without safetensors to, are off
+# unless the user set these to 0. Other processes inherit them, and the hub's client reads the first at its import.
+for _switch in ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_SAFETENSORS_CONVERSION"):
+    os.environ[_switch] = "0" if os.environ.get(_switch, "").lower() in ("0", "false", "no", "off") else "1"
+if os.environ["HF_HUB_DISABLE_TELEMETRY"] == "1" and "huggingface_hub.constants" in sys.modules:
+    vars(sys.modules["huggingface_hub.constants"])["HF_HUB_DISABLE_TELEMETRY"] = True
 
 # Released paths of modules that have moved. Each is the same module object as its target, and loads when it is used.
 MOVED = {

@@ -1,6 +1,8 @@
 """Sentence embeddings, through sentence-transformers."""
 
+import os
 from collections.abc import Callable
+from unittest import mock
 
 import numpy as np
 
@@ -13,9 +15,13 @@ Embed = Callable[[list[str]], np.ndarray]  # to rows of unit length
 def load_embedder(name: str, device: str | None = None) -> Embed:
     """A sentence-transformers model that embeds each phrase once."""
     import_extra("transformers").utils.logging.disable_progress_bar()
+    loader = import_extra("sentence_transformers").SentenceTransformer
     try:
-        loader = import_extra("sentence_transformers").SentenceTransformer
-        model = loader(name, device=device, model_kwargs={"use_safetensors": True})
+        # It would unpickle the .bin of a layer after the transformer, and look a folder's name up on the hub.
+        with mock.patch("torch.load", side_effect=ValueError("Its weights must be safetensors.")):
+            model = loader(
+                name, device=device, local_files_only=os.path.isdir(name), model_kwargs={"use_safetensors": True}
+            )
     except (OSError, ValueError) as error:
         raise UserError(f"{name}: can't load this embedder; check its name or folder. {error}") from error
     known = Store()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from runtime.chat.keys import check_keys
 from runtime.errors import import_extra
 from runtime.settings import Checked
 
@@ -27,7 +28,7 @@ class ChatSettings(Checked):
     max_pixels: int = 1024**2  # larger images are shrunk
     concurrency: int = 8  # requests in flight to an endpoint
     retries: int = 5  # of a request that met a rate limit, a server error or a lost connection
-    api_key_variable: str = "OPENAI_API_KEY"  # the environment variable that holds an endpoint's key
+    api_key_variable: str = ""  # holds the key of an endpoint that isn't OpenAI; for several, URL=VARIABLE,URL=VARIABLE
     constrain: bool = True  # hold replies to their JSON schema while decoding; they are validated either way
     reasoning_tokens: int = field(default=0, kw_only=True)  # added to each reply's limit, for an endpoint that reasons
 
@@ -38,6 +39,7 @@ class ChatSettings(Checked):
         self._at_least(1, "processes", "tensor_parallel", "batch_size", "context", "concurrency")
         self._at_least(1024, "max_pixels")
         self._at_least(0, "retries", "reasoning_tokens")
+        check_keys(self)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from runtime.chat.asks import Ask, Backend, ChatSettings, Reply
+from runtime.chat.keys import gets_openai_variables, named_key, origin
 from runtime.data.images import fit_image, load_image
 from runtime.errors import UserError, import_extra
 
@@ -18,6 +19,8 @@ REFUSED = "the endpoint refused the request"
 
 _TIMEOUT_SECONDS = 300
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 8  # seconds between tries, as the client has them
+_NO_KEY = "none"  # the client insists on one
+_SECRET_HEADER = re.compile(r"^[^:\n]*(?:auth|key|token|secret)[^:\n]*:.*?(\S+)\s*$", re.IGNORECASE | re.MULTILINE)
 _REASONING = re.compile(r"^<think>.*?(</think>|$)", re.DOTALL)
 _REFUSED_REQUEST = (400, 413, 422)  # about this prompt, such as its length, whereas other codes are about all prompts
 
@@ -52,12 +55,36 @@ class EndpointBackend(Backend):
         self._openai = import_extra("openai")
         self._model, self._url, self._settings = model, url, settings
         self._takes_temperature = True
-        self._key = os.environ.get(settings.api_key_variable, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError("The endpoint's key holds a character that no key has; copy it again")
-        self._client = self._openai.OpenAI(
-            base_url=url, api_key=self._key or "none", max_retries=settings.retries, timeout=_TIMEOUT_SECONDS
-        )
+        self._named_key = named_key(settings, f"{model}@{url}")
+        # The client reads OPENAI_* variables as it is made, and would send them to any server.
+        foreign = [] if gets_openai_variables(url) else [name for name in os.environ if name.startswith("OPENAI_")]
+        hidden = {name: os.environ.pop(name) for name in foreign}
+        try:
+            key = self._named_key or os.environ.get("OPENAI_API_KEY", "").strip()
+            if not (key.isascii() and key.isprintable()):
+                raise UserError("The endpoint's key holds a character that no key has; copy it again")
+            self._keys = list(filter(None, [key, *_SECRET_HEADER.findall(os.environ.get("OPENAI_CUSTOM_HEADERS", ""))]))
+            self._client = self._openai.OpenAI(
+                base_url=url,
+                api_key=key or _NO_KEY,
+                max_retries=settings.retries,
+                timeout=_TIMEOUT_SECONDS,
+                http_client=self._openai.DefaultHttpxClient(event_hooks={"request": [self._before_sending]}),
+            )
+        finally:
+            os.environ.update(hidden)
+
+    def _before_sending(self, request: Any) -> None:
+        """This sees redirects too, which would take the prompt and most headers to another server."""
+        if origin(str(request.url)) != origin(str(self._client.base_url)):
+            elsewhere = self._clean(f"{request.url.scheme}://{request.url.netloc.decode()}")
+            raise UserError(
+                f"{self._url} redirects to {elsewhere}. If you trust that server, put it in the model's URL"
+            )
+        if self._named_key:  # over any in OPENAI_CUSTOM_HEADERS
+            request.headers["Authorization"] = f"Bearer {self._named_key}"
+        elif request.headers.get("Authorization") == f"Bearer {_NO_KEY}":
+            del request.headers["Authorization"]
 
     def _write(self, asks: list[Ask]) -> list[Reply]:
         return [self._request(ask) for ask in asks]
@@ -87,8 +114,9 @@ class EndpointBackend(Backend):
             cause = self._clean(str(error))[:300]
             if getattr(error, "status_code", None) in _REFUSED_REQUEST:
                 return Reply(problem=f"{REFUSED} ({cause})", final=False)
+            key = "the key" if self._keys else f"whether it needs a key ({self._settings.FLAG_PREFIX}api-key-variable)"
             raise UserError(
-                f"{self._model}@{self._url} failed ({cause}). Check the URL, the model's name and the key. "
+                f"{self._model}@{self._url} failed ({cause}). Check the URL, the model's name and {key}. "
                 "Replies so far are saved, and the same command goes on from them"
             ) from None
         except (AttributeError, LookupError, TypeError, ValueError):
@@ -123,7 +151,9 @@ class EndpointBackend(Backend):
     def _clean(self, text: str) -> str:
         """Servers may echo the key. One as short as "none" is a placeholder, and may be a word of the reply."""
         text = text.encode(errors="replace").decode().strip()
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+        for key in self._keys:
+            text = text.replace(key, "[key]") if len(key) >= 8 else text
+        return text
 
     def _data_url(self, path: Path) -> str:
         image = fit_image(load_image(path), self._settings.max_pixels)

@@ -17,6 +17,7 @@ from typing import Any
 from runtime.chat.asks import Ask, ChatSettings, Reply
 from runtime.chat.endpoint import REFUSED, split_endpoint, without_reasoning
 from runtime.chat.journal import Journal
+from runtime.chat.keys import refuse_shared_key
 from runtime.chat.workers import Workers, engine_for
 from runtime.data.images import read_image_bytes
 from runtime.errors import UserError
@@ -32,6 +33,7 @@ class ChatModels:
         self._settings, self._path, self._journal = settings, journal, Journal(journal)
         self._workers: Workers | None = None
         self._working: set[str] = set()  # models that have replied, so that a refusal is about its prompt
+        self._endpoints: set[str] = set()
         self._unsaved = Counter[str]()  # by problem
         self._image_hash = functools.cache(lambda path: hashlib.sha256(read_image_bytes(path)).hexdigest())
         self._identity = functools.cache(lambda model, listing: model_identity(model))
@@ -54,6 +56,9 @@ class ChatModels:
 
         `label` names a progress bar, or advances the caller's own.
         """
+        if split_endpoint(model):
+            self._endpoints.add(model)
+            refuse_shared_key(self._settings, self._endpoints)
         keys, replies = self._look_up(model, asks)
         pending = {key: ask for key, ask in zip(keys, asks, strict=True) if key not in replies}
         total = len(replies) + len(pending)

@@ -220,20 +220,20 @@ def test_replies_are_validated(text, problem):
 
 
 def test_an_endpoint_gets_images_schemas_retries_and_bounded_concurrency(pictures, tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("MY_KEY", KEY)
     failures = [429, 500]
     with Endpoint(lambda text, colour: failures.pop() if failures else {"colours": [colour], "sure": True}) as server:
         server.delay = 0.1
         asks = [Ask(str(i), pictures[i % 2], SCHEMA) for i in range(10)]
-        replies = ask(tmp_path, server.model, asks, ChatSettings(concurrency=3))
+        replies = ask(tmp_path, server.model, asks, ChatSettings(concurrency=3, api_key_variable="MY_KEY"))
     assert [reply.value["colours"] for reply in replies] == [["red"], ["blue"]] * 5
     assert (len(server.requests), server.most_busy, server.keys) == (12, 3, {f"Bearer {KEY}"})
     assert server.requests[0]["response_format"]["json_schema"]["schema"] == SCHEMA
 
 
 def test_an_interrupted_run_goes_on_and_the_key_is_written_nowhere(tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    asks, settings = [Ask(str(i)) for i in range(6)], ChatSettings(concurrency=1)
+    monkeypatch.setenv("MY_KEY", KEY)
+    asks, settings = [Ask(str(i)) for i in range(6)], ChatSettings(concurrency=1, api_key_variable="MY_KEY")
     with Endpoint(lambda text, _: 401 if int(text) >= 4 else f"{text} {KEY}") as server:
         with pytest.raises(UserError, match="401") as error:
             ask(tmp_path, server.model, asks, settings)

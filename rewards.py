@@ -1,5 +1,6 @@
 """A caption's reward: a weighted sum of named terms. The paper has two, completeness and correctness."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from runtime.engine import Completion
 from runtime.seeds import random_stream
 
 Unit = Literal["sentences", "claims"]  # what a sub-caption is
+UNSCORED = Verdict(math.nan)  # evaluation's mark for a failed request. Any other NaN from a judge is an error
 
 
 @dataclass(frozen=True)

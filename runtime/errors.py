@@ -28,6 +28,19 @@ def user_errors() -> Iterator[None]:
         sys.exit(130)
 
 
+def warn(message: str) -> None:
+    """Once for a job, whose every rank may call this."""
+    if os.environ.get("RANK", "0") == "0":
+        print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def refuse_unless_forced(problem: str, force: bool) -> None:
+    """For a limit that is our own guess."""
+    if not force:
+        raise UserError(f"{problem} To go on all the same, add --force.")
+    warn(f"{problem} Going on, because of --force.")
+
+
 def import_extra(module: str) -> Any:
     """A package that training doesn't need."""
     try:

@@ -37,25 +37,35 @@ def replacing(path: Path) -> Iterator[Path]:
             yield scratch
             for each in [*(scratch.rglob("*") if scratch.is_dir() else []), scratch]:
                 _flush(each)
-            if path.is_dir():
-                remove_folder(path)
+            old = _set_aside(path) if path.is_dir() else None
             scratch.replace(path)
             _flush(path.parent)
+            if old:
+                shutil.rmtree(old)
     finally:
         _delete(scratch)
 
 
 def remove_folder(path: Path) -> None:
-    """Rename it first, so that a half-deleted folder is never taken for a whole one."""
+    shutil.rmtree(_set_aside(path))
+
+
+def _set_aside(path: Path) -> Path:
+    """Rename a folder before it is deleted, so that a half-deleted one is never taken for a whole one."""
     doomed = path.with_name(f".{path.name}.old.partial")
     _delete(doomed)
-    shutil.rmtree(path.rename(doomed))
+    return path.rename(doomed)
 
 
 def remove_leftovers(folder: Path) -> None:
     """Delete what a killed process was writing or deleting in `folder`."""
     for path in folder.glob(".*.partial"):
         _delete(path)
+
+
+def user_cache() -> Path:
+    """For what only saves time, and may be deleted."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cccaption")
 
 
 def path_from(file: Path, image: Path) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from runtime.errors import UserError
+from runtime.files import read_json, user_cache
 
 DIGEST = "_digest"  # in a record of settings, a model in a folder has its identity under its key and this
 
@@ -28,11 +29,25 @@ def model_identity(name: str) -> str:
     if not files:
         return name
     digest = hashlib.sha256()
+    if run := checkpoint_run(name):  # its trained weights over its base, whatever the optimizer's state
+        files, base, record = [folder / "weights.safetensors"], run["settings"]["policy"], run["experiment"]
+        digest.update(f"{record.get('models', {}).get('policy', base)} {record.get('commits', {}).get(base)}".encode())
     with ThreadPool(8) as pool:  # its threads don't hold up Ctrl-C
         hashes = tqdm(pool.imap(_file_hash, files), f"Hashing {name}", len(files), leave=False, delay=2)
         for file_hash, path in zip(hashes, files, strict=True):
             digest.update(f"{file_hash} {path.relative_to(folder).as_posix()}\n".encode())
     return f"sha256:{digest.hexdigest()[:32]}"
+
+
+def checkpoint_run(name: str) -> dict[str, Any]:
+    """If the model `name` is a checkpoint, the config.json of its run, and otherwise nothing."""
+    if not (name and all(os.path.isfile(os.path.join(name, each)) for each in ("state.json", "weights.safetensors"))):
+        return {}
+    path = Path(name).resolve().parent.parent / "config.json"
+    config = read_json(path) if path.is_file() else None
+    if not (isinstance(config, dict) and config.keys() >= {"settings", "experiment"}):
+        raise UserError(f"{name}: a checkpoint holds only the trained weights, so it needs its run's {path}")
+    return config
 
 
 def with_digests(settings: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +84,7 @@ def _file_hash(path: Path) -> str:
         status = path.stat()
         # Unlike the modification time, the change time can't be set back, as `cp -p` and rsync do.
         state = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
-        kept = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cccaption", "hashes", state)
+        kept = user_cache() / "hashes" / state
         with contextlib.suppress(OSError):
             if len(known := kept.read_text()) == 64:
                 return known

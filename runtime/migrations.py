@@ -1,1 +1,61 @@
-"""All that is done to read what earlier releases stored. tests/release holds their files."""
+"""All that is done to read what earlier releases stored. tests/release holds their files.
+
+A stored run resumes with its own settings and with today's corrections. Its config.json, its checkpoints and the lines
+of its sampler's start name the `revision` of the corrections that they were written under, and those of the first two
+releases name none.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+REVISION = 1
+
+
+def upgraded_run(config: dict[str, Any], rows_merge: bool) -> tuple[dict[str, Any], list[str]]:
+    """A begun run's config.json as it would be written today, and what to tell the user.
+
+    `rows_merge` says that its data has several rows about one image, each of which used to count as an image.
+    """
+    if "revision" in config:
+        return config, []
+    notes = [f"Captions are now cut into {config['settings'].get('sub_captions', 'sentences')} by corrected rules"]
+    if rows_merge:
+        notes.append("Rows about one image are now merged. The run keeps its images and its number of steps")
+    experiment = config["experiment"] | {
+        "subset_seed": config["settings"]["seed"] if config["settings"]["limit"] else 0
+    }
+    return config | {"revision": REVISION, "experiment": experiment, "counts_rows": rows_merge}, notes
+
+
+def sampler_holds(stored: dict[str, Any], contributions: Any, config: dict[str, Any]) -> bool:
+    """Whether the contributions that came with `stored`, a checkpoint's state or a line of the start, can be used.
+
+    Earlier ones followed the rows as they were before merging, and took in whatever a judge gave.
+    """
+    return "revision" in stored or (not config.get("counts_rows") and bool(np.isfinite(contributions).all()))
+
+
+def set_old_validations_aside(folder: Path) -> list[str]:
+    """For a run whose validation data is read otherwise now, so that its scores aren't compared with those to come."""
+    if not (folder / "validation.jsonl").exists():
+        return []
+    kept = (folder / "validation.jsonl").rename(folder / "validation-before-upgrade.jsonl")
+    return [f"Its earlier validations counted images that are now left out or merged. They are kept in {kept}"]
+
+
+def older_reply_setups(model: str, setup: list[Any], on_gpu: bool) -> list[list[Any]]:
+    """What earlier releases put in the key of a local model's reply, where today's `setup` stands; the latest first.
+
+    They left out the precision, which was bf16 with a GPU and otherwise fp32. The first knew a folder by its listing.
+    """
+    identity, *running, precision = setup
+    if precision != ("bf16" if on_gpu else "fp32"):
+        return []
+    if not os.path.isdir(model):
+        return [[identity, *running]]
+    files = sorted(path for path in Path(model).iterdir() if path.is_file())
+    listing = [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in files]
+    return [[identity, *running], [[*listing, str(Path(model).resolve())], *running]]

@@ -9,6 +9,7 @@ folder, one model at a time. docs/queries.md lists what else we chose.
 """
 
 import re
+import tempfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +19,9 @@ import numpy as np
 import tyro
 
 from judges import PROMPTS
+from metrics.benchmarks.reading import read_benchmarks
 from runtime.builder.interviews import INTERVIEW_PROMPTS, cloze_ask, hold_interviews
-from runtime.builder.photos import select_photos
+from runtime.builder.photos import Selection, fingerprint_benchmark, select_photos
 from runtime.builder.quizzes import IMAGES_AT_ONCE, QUIZ_PROMPT, Order, write_quizzes
 from runtime.builder.writer import Labelled, TrainingSetWriter
 from runtime.chat import ChatSettings
@@ -28,6 +30,7 @@ from runtime.chat.embeddings import Embed, load_embedder
 from runtime.chat.endpoint import split_endpoint
 from runtime.chat.models import ChatModels
 from runtime.chat.workers import plan_workers
+from runtime.data.images import find_images
 from runtime.data.prompts import read_prompts
 from runtime.data.queries import Query, fold, split_question
 from runtime.engine.families import find_family
@@ -49,8 +52,10 @@ class Settings(ChatSettings):
     val_share: float = 0.1  # of the images, for --val-out
     preset: Literal["paper", "small"] = "paper"  # the defaults that other flags override
     seed: int = 0  # of every random draw
+    limit: int | None = None  # label only this many of the usable photos; a higher limit keeps them and their replies
+    exclude: tuple[Path, ...] = ()  # benchmarks, as files or folders, whose images are left out even if resized
     min_side: int = 64  # a photo with a shorter side, in pixels, is left out
-    keep_similar: bool = False  # keep photos that look alike but aren't copies, such as frames of one scene
+    keep_similar: bool = False  # keep near-duplicates, on one side of the split
 
     generators: tuple[str, ...] = (
         "llava-hf/llava-v1.6-34b-hf",
@@ -72,7 +77,7 @@ class Settings(ChatSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(1, "set_size", "attempts", "min_side")
+        self._at_least(1, "set_size", "attempts", "min_side", "limit")
         self._at_least(0, "min_diversity", "max_similarity")
         if not 0 < self.val_share < 1:
             raise UserError(f"--val-share must be between 0 and 1, not {self.val_share}")
@@ -280,6 +285,29 @@ def _check_models(s: Settings) -> None:
             )
 
 
+def _benchmark_images(path: Path, unpack_to: Path) -> dict[Path, str]:
+    """The file and the name of each image of a benchmark. A folder's may also be inside its TSV and Parquet files."""
+    images, files = {}, [path]
+    if path.is_dir():
+        images = {path / name: str(path / name) for name in find_images(path)}
+        files = sorted([*path.rglob("[!.]*.tsv"), *path.rglob("[!.]*.parquet")])
+    for file in files:
+        with waiting(f"Unpacking {file.name}"):
+            references, _ = read_benchmarks([file], unpack_to, skip_bad_rows=True)
+        images |= {each.path: each.place for each in references}
+    return images
+
+
+def _select_photos(s: Settings) -> Selection:
+    with tempfile.TemporaryDirectory() as unpacked:
+        benchmarks = []
+        for path in s.exclude:
+            benchmarks += fingerprint_benchmark(path, _benchmark_images(path, Path(unpacked)))
+        selection = select_photos(s.photos, s.min_side, s.keep_similar, benchmarks, s.limit, s.seed)
+    print("Labelling {chosen:,} photos, of {usable:,} usable and {found:,} found".format(**selection.counts))
+    return selection
+
+
 def build_training_set(s: Settings) -> None:
     """Write `s.out`, and beside it a folder with the replies, a summary and a report."""
     prompts = read_prompts(s.prompts, PROMPTS)  # training's, of which the `letter` judge here uses "look" and its reply
@@ -287,15 +315,15 @@ def build_training_set(s: Settings) -> None:
     with waiting("Checking the models"):
         _check_models(s)
     writer = TrainingSetWriter(s.photos, s.out, s.val_out, s.val_share, s.seed)
-    images, left_out = select_photos(s.photos, s.min_side, s.keep_similar)
+    selection = _select_photos(s)
     with ChatModels(s, writer.folder / "replies.jsonl") as models:
         with waiting(f"Loading {s.embedder}"):
             embed = load_embedder(s.embedder, "cpu")  # the GPUs are the generators'
         builder, labelled = _Builder(s, models, embed, prompts), []
-        for each in builder.build(images):
+        for each in builder.build(selection.images):
             queries = [(candidate.query, candidate.generator) for candidate in each.best]
             labelled.append(Labelled(each.image, queries, each.best_diversity))
-        writer.write(labelled, left_out, builder.outcomes, s.min_diversity, vars(s))
+        writer.write(labelled, selection, builder.outcomes, s.min_diversity, vars(s))
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime.builder.photos import LeftOut, check_name
+from runtime.builder.photos import LeftOut, Selection, check_name
 from runtime.data.queries import LETTERS, Query
 from runtime.data.rows import ROW_FORMAT
 from runtime.errors import UserError
@@ -63,23 +63,24 @@ class TrainingSetWriter:
     def write(
         self,
         images: list[Labelled],
-        left_out: list[LeftOut],
+        selection: Selection,
         outcomes: Mapping[str, Counter[str]],
         threshold: float,
         settings: dict[str, Any],
     ) -> None:
         """`outcomes` counts each generator's proposals by the filter that took them, or as "passed"."""
-        left_out = left_out + [LeftOut(each.image, "no query", "none passed") for each in images if not each.queries]
+        empty = [LeftOut(each.image, "no query", "none passed") for each in images if not each.queries]
+        left_out, families = selection.left_out + empty, selection.families
         images = [each for each in images if each.queries]
         yields = _yields(outcomes, Counter(generator for each in images for _, generator in each.queries))
         stages = [[stage, *(f"{own[stage]:,}" for own in yields.values())] for stage in next(iter(yields.values()), {})]
         queries_table, listed = Table("Queries", [["", *yields], *stages], []), _listed(left_out)
-        if len(images) < len(self._files):
+        if len({families[each.image] for each in images}) < len(self._files):
             cause = "No query passed. Small models need --generator-style interview and --judge-style cloze"
-            cause = "Only one image has queries, so none is left for --val-out" if images else cause
+            cause = "Only one distinct image has queries, so none is left for --val-out" if images else cause
             raise UserError("\n".join([*(each.text() for each in (queries_table, *listed)), cause]))
         with waiting("Writing the training set"):
-            splits = dict(zip(self._files, map(self._balanced, self._split(images)), strict=True))
+            splits = dict(zip(self._files, map(self._balanced, self._split(images, families)), strict=True))
             texts = {path: as_lines([self._row(each, path) for each in own]) for path, own in splits.items()}
         digests = {sha256(text.encode()).hexdigest(): _relative(path, self.folder) for path, text in texts.items()}
         written = self._refuse_others_files()
@@ -98,6 +99,7 @@ class TrainingSetWriter:
             "files": {str(path): len(own) for path, own in splits.items()},
             "generators": yields,
             "diversity": spread | {"images_at_threshold": reached},
+            "photos": selection.counts | Counter(each.reason for each in left_out),
             "left_out": [vars(each) for each in left_out],
             "settings": settings,
         }
@@ -120,12 +122,15 @@ class TrainingSetWriter:
         print(*(f"{len(own):,} images in {path}" for path, own in splits.items()), sep="\n")
         print(f"Report: {self.folder / 'report.html'}")
 
-    def _split(self, images: list[Labelled]) -> list[list[Labelled]]:
+    def _split(self, images: list[Labelled], families: dict[str, str]) -> list[list[Labelled]]:
+        """The copies that --keep-similar lets through stay on one side."""
         if len(self._files) == 1:
             return [images]
-        size = min(max(1, round(self._val_share * len(images))), len(images) - 1)
-        held_out = set(sorted((each.image for each in images), key=lambda name: derive_seed(self._seed, name))[:size])
-        return [[each for each in images if (each.image in held_out) == wanted] for wanted in (False, True)]
+        names = sorted((each.image for each in images), key=lambda name: derive_seed(self._seed, name), reverse=True)
+        drawn = list(dict.fromkeys(families[name] for name in names))  # in the order in which --limit takes them
+        size = min(max(1, round(self._val_share * len(drawn))), len(drawn) - 1)
+        held_out = set(drawn[-size:])
+        return [[each for each in images if (families[each.image] in held_out) == wanted] for wanted in (False, True)]
 
     def _balanced(self, images: list[Labelled]) -> list[Labelled]:
         """Shuffle the options so that each letter is right equally often, give or take one."""

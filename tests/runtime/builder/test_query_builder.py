@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from PIL import Image, ImageDraw, ImageEnhance
 from pytest import approx
@@ -30,6 +32,7 @@ from runtime.data.splits import captioned_examples
 from runtime.files import read_lines
 from runtime.seeds import random_stream
 from tests.evaluation import Endpoint, paint, summary, write
+from tests.runtime.builder.pictures import copied, draw, numbers
 
 X, Y, Z = np.eye(3)
 NEAR_X = np.array([0.8, 0.6, 0])  # its cosines with X, Y and Z
@@ -174,14 +177,14 @@ def test_photos_are_found_and_the_useless_ones_listed(tmp_path):
     for name in ("back\\slash.png", os.fsdecode(b"latin\xe9.png")):
         paint(tmp_path / name)
 
-    kept, left_out = select_photos(tmp_path, 64, keep_similar=False)
-    assert kept == ["trip/one.JPG", "två.png"]
-    assert {each.image: each.reason for each in left_out} == {
+    selection = select_photos(tmp_path, 64, keep_similar=False)
+    assert selection.images == ["trip/one.JPG", "två.png"]
+    assert {each.image: each.reason for each in selection.left_out} == {
         "a smaller.jpeg": "near-duplicate",
         "z copy.png": "duplicate",
         "thin.png": "too small",
     } | dict.fromkeys(["broken.jpg", "phone.HEIC", "back\\slash.png", "latin\\udce9.png"], "unreadable")
-    assert select_photos(tmp_path, 64, keep_similar=True)[0] == ["a smaller.jpeg", *kept]
+    assert select_photos(tmp_path, 64, keep_similar=True).images == ["a smaller.jpeg", *selection.images]
 
 
 def test_charts_of_one_layout_are_not_near_duplicates(tmp_path):
@@ -190,7 +193,27 @@ def test_charts_of_one_layout_are_not_near_duplicates(tmp_path):
         for bar, height in enumerate(random_stream(number).integers(20, 200, 6).tolist()):
             pen.rectangle((20 + 48 * bar, 220 - height, 56 + 48 * bar, 220), "steelblue")
         chart.save(tmp_path / f"{number}.png")
-    assert len(select_photos(tmp_path, 64, keep_similar=False)[0]) == 20
+    assert len(select_photos(tmp_path, 64, keep_similar=False).images) == 20
+
+
+def test_tables_of_one_layout_are_all_kept_and_their_copies_are_not(tmp_path):
+    for number in range(40):
+        own = numbers(number) if number < 30 else [*numbers(number)[:1], *numbers(0)[1:]]  # or all but one are shared
+        draw("table", 3, own).save(tmp_path / f"{number}.png", compress_level=1)
+    for number, method in enumerate(map(Image.Resampling, range(6)), 20):  # nearest, Lanczos, bilinear...
+        copied(load_image(tmp_path / f"{number}.png"), 0.7, None, method).save(tmp_path / f"copy of {number}.jpg")
+    selection = select_photos(tmp_path, 64, keep_similar=False)
+    assert selection.images == sorted(f"{number}.png" for number in range(40))
+    assert [each.detail for each in selection.left_out] == [f"it looks like {number}.png" for number in range(20, 26)]
+
+
+def test_a_slow_change_is_not_one_long_chain_of_copies(tmp_path):
+    for frame in range(4):
+        image = load_image(captioned_examples()[0][0].image).resize((128, 128))
+        image.paste((20 * frame,) * 3, (60, 60, 70, 70))
+        image.save(tmp_path / f"{frame}.png")
+    selection = select_photos(tmp_path, 64, keep_similar=False)
+    assert selection.images == ["0.png", "2.png"] and set(selection.families.values()) == {"0.png"}
 
 
 def run(*words):
@@ -368,6 +391,8 @@ def test_a_file_that_was_edited_or_is_someone_elses_is_kept(job):
     ("flags", "message"),
     [
         (["--min-side", 100], "red.png: it is 48 × 48"),
+        (["--limit", 0], "--limit must be at least 1"),
+        (["--exclude", "misspelt.tsv"], "misspelt.tsv: can't be read"),
         (["--val-share", 1], "--val-share must be"),
         (["--val-share", 0.3], "needs --val-out"),
         (["--out", "."], "is a folder"),
@@ -417,6 +442,87 @@ def test_an_earlier_validation_file_never_comes_to_overlap_the_training_file(job
     run(*words, "--attempts", 1, "--val-out", sets / "val.jsonl")
     with pytest.raises(SystemExit, match="would now overlap"):
         run(*words, "--attempts", 1)
+
+
+def images_in(path):
+    return {Path(row["image"]).name for row in read_lines(path)}
+
+
+def add_noise_photos(folder, count):
+    for number in range(count):
+        Image.frombytes("L", (8, 8), random_stream(number).bytes(64)).resize((64, 64)).save(folder / f"{number}.png")
+
+
+def test_a_limit_pays_for_its_photos_alone_and_a_higher_one_keeps_them(job):
+    server, words, sets = job
+    server.script = lambda text, _: ENTRY if text.startswith("Write") else re.search(r"([A-D])\. a dog", text)[1]
+    add_noise_photos(words[0], 9)
+    shutil.copytree(words[0], words[0] / "copies")
+    words += ["--attempts", 1, "--no-blind-test", "--val-out", sets / "val.jsonl", "--val-share", 0.4]
+    trained, labelled = set(), set()
+    for limit in (3, 4, 8, 100):
+        run(*words, "--limit", limit)
+        train, val = images_in(sets / "train.jsonl"), images_in(sets / "val.jsonl")
+        assert trained <= train and labelled < train | val and not train & val
+        trained, labelled = train, train | val
+        assert len(labelled) == min(limit, 12) and len(server.requests) == 5 * len(labelled)  # a quiz and four orders
+    counts = {"found": 24, "usable": 12, "chosen": 12, "benchmark_images": 0, "duplicate": 12}
+    assert summary(sets / "train.jsonl.work")["photos"] == counts
+    assert len({tuple(select_photos(words[0], 8, False, limit=3, seed=seed).images) for seed in range(3)}) == 3
+
+
+def test_similar_photos_that_are_kept_stay_on_one_side_of_the_split(job):
+    _, words, sets = job
+    for colour in ("red", "green", "blue"):
+        load_image(words[0] / f"{colour}.png").resize((40, 40)).save(words[0] / f"{colour}.bmp")
+    run(*words, "--attempts", 1, "--keep-similar", "--val-out", sets / "val.jsonl", "--val-share", 0.5)
+    train, val = ([Path(name).stem for name in images_in(sets / f"{part}.jsonl")] for part in ("train", "val"))
+    assert len(train + val) == 6 and not set(train) & set(val)
+
+
+@pytest.fixture
+def benchmarks(tmp_path):
+    """Settings for three tables of one layout and a photo, and files that hold altered copies of a table and it."""
+    images = [draw("table", 3, numbers(seed)) for seed in range(3)] + [load_image(captioned_examples()[0][0].image)]
+    for folder in ("photos", "bench/images", "tsv", "hub/data", "empty"):
+        (tmp_path / folder).mkdir(parents=True)
+    for number, image in enumerate(images):
+        image.save(tmp_path / "photos" / f"{number}.jpg", quality=95)
+    names = ["images/a.jpg", "images/b.jpg"]
+    copied(images[1], 0.6).save(tmp_path / "bench" / names[0], quality=60)
+    images[3].resize((600, 700)).save(tmp_path / "bench" / names[1], quality=40)
+    files = [(tmp_path / "bench" / name).read_bytes() for name in names]
+    cells = [base64.b64encode(each).decode() for each in files]
+    write(tmp_path / "tsv/set.tsv", f"index\timage\tquestion\n0\t{cells[0]}\tWhat?\n1\t0\tWhy?\n2\t{cells[1]}\tWho?\n")
+    for split, file in zip(("test", "val"), files, strict=True):
+        table = pyarrow.table({"image": [{"bytes": file, "path": None}]})
+        pyarrow.parquet.write_table(table, tmp_path / f"hub/data/{split}-00000-of-00001.parquet")
+    write(tmp_path / "bench/rows.jsonl", [{"image": name} for name in names])
+    arena = {name: {"ref_model": "m", "captions": {"m": "A thing."}} for name in names}
+    for folder in ("bench", "tsv"):
+        write(tmp_path / folder / "arena.json", json.dumps(arena))
+    return lambda *paths: cccaption.Settings(photos=tmp_path / "photos", exclude=tuple(tmp_path / p for p in paths))
+
+
+def test_copies_of_a_benchmarks_images_are_excluded_whatever_holds_them(benchmarks):
+    shards = " ".join(f"hub/data/{split}-00000-of-00001.parquet" for split in ("test", "val"))
+    for paths in ("bench", "tsv/set.tsv", "tsv", "hub", shards, "bench/rows.jsonl", "bench/arena.json"):
+        selection = cccaption._select_photos(replace(benchmarks(*paths.split()), limit=2))
+        assert selection.images == ["0.jpg", "2.jpg"], paths
+        assert [(each.image, each.reason) for each in selection.left_out] == [(f"{n}.jpg", "excluded") for n in (1, 3)]
+        assert selection.counts == {"found": 4, "usable": 2, "chosen": 2, "benchmark_images": 2}
+
+
+def test_a_path_that_would_exclude_nothing_or_everything_is_an_error(benchmarks, tmp_path):
+    write(tmp_path / "damaged/a.jpg", "no picture")
+    for path, message in [
+        ("empty", "empty gives no image"),
+        ("damaged", "damaged gives no image"),
+        ("tsv/arena.json", "(?s)a.jpg doesn't exist.*the folder that holds"),
+        ("photos", "No photo is usable"),
+    ]:
+        with pytest.raises(cccaption.UserError, match=message):
+            cccaption._select_photos(benchmarks("bench", path))
 
 
 def test_the_small_preset_interviews_a_local_model(models, tmp_path, monkeypatch):

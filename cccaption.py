@@ -8,7 +8,6 @@ The paper loops over one image at a time. Its generators don't fit on a node tog
 folder, one model at a time. docs/queries.md lists what else we chose.
 """
 
-import re
 import tempfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -32,7 +31,7 @@ from runtime.chat.models import ChatModels
 from runtime.chat.workers import plan_workers
 from runtime.data.images import find_images
 from runtime.data.prompts import read_prompts
-from runtime.data.queries import Query, fold, split_question
+from runtime.data.queries import Query, fold
 from runtime.engine.families import find_family
 from runtime.engine.models import read_config
 from runtime.errors import UserError, user_errors
@@ -104,10 +103,6 @@ PRESETS = {
 
 _ORDERS = 4  # rotations of the options, so that a judge's favourite letter is right exactly once
 _MOST_CHARACTERS = 1000  # of a question with its options
-_REFERS_TO_OTHERS = re.compile(
-    r"(?i:\b(all|none|both|neither) (of )?(these|them|the (above|other|options|choices|answers))|^options? [1-4a-d]\b)"
-    r"|\b[A-C] (and|or|nor|&) [B-D]\b"
-)
 
 
 def diversity(embeddings: np.ndarray) -> float:
@@ -129,7 +124,7 @@ def _flaw(query: Query) -> str:
     """Why a query can't be trained on, or nothing if it can."""
     if len(query.options) != 4 or len(set(map(fold, query.options))) != 4:
         return "not four distinct options"
-    if any(map(_REFERS_TO_OTHERS.search, query.options)) or split_question(query.question)[1]:
+    if query.depends_on_order():  # the judge couldn't try other orders, nor the writer balance the letters
         return "it depends on the options' order"
     return "too long" if len(query.question + "".join(query.options)) > _MOST_CHARACTERS else ""
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runtime.data.options import HEADING, LABELLED_TEXT, LETTERS, given_options, lettered, parse_letter, split_question
+from runtime.data.order import points_at_others, spelled_out
 from runtime.data.values import parse_text, pick_field
 from runtime.errors import UserError
 
@@ -31,9 +32,15 @@ class Query:
         options = dict(zip(LETTERS, self.options, strict=False))
         return {"question": self.question, "options": options, "answer": LETTERS[self.answer]}
 
+    def depends_on_order(self) -> bool:
+        """Whether an option points at others, as "Both A and B" does, or the question has a lettered list too."""
+        with suppress(UserError):  # raised for a list that runs on
+            return any(map(points_at_others, self.options)) or bool(split_question(self.question)[1])
+        return True
+
     def rotated(self, places: int) -> "Query":
-        """The same query, with its first `places` options moved to the end."""
-        shift = places % len(self.options)
+        """The same query, with its first `places` options moved to the end, unless that could change its meaning."""
+        shift = 0 if self.depends_on_order() else places % len(self.options)
         options = self.options[shift:] + self.options[:shift]
         return Query(self.question, options, (self.answer - shift) % len(options))
 
@@ -43,8 +50,11 @@ class Query:
 
     def continuations(self) -> tuple[str, ...]:
         """The options as texts to weigh. Unless closed, "black" is always at least as likely as "black and white"."""
-        nested = any(a != b and a.startswith(b) for a in self.options for b in self.options)
-        return tuple(f"{option}." for option in self.options) if nested else self.options
+        texts = tuple(spelled_out(self.question, self.options, i) for i in range(len(self.options)))
+        if len(set(texts)) < len(set(self.options)):  # two options would tie
+            texts = self.options
+        nested = any(a != b and a.startswith(b) for a in texts for b in texts)
+        return tuple(f"{text}." for text in texts) if nested else texts
 
 
 def row_queries(fields: dict[str, Any]) -> list[Any]:

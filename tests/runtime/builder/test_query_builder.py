@@ -101,6 +101,7 @@ def test_a_repeat_is_close_in_meaning_or_the_same_question():
         ("red|blue|Blue.|green", "not four distinct options"),
         ("red|blue|green|None of the above", "it depends on the options' order"),
         ("red|blue|green|Both A and B", "it depends on the options' order"),
+        ("red|blue|green|(a) and (b)", "it depends on the options' order"),
         ("red|blue|green|All the above", "it depends on the options' order"),
         ("red|blue|green|Options 1 and 2", "it depends on the options' order"),
         ("red|blue|green|" + "very " * 200, "too long"),

@@ -1,9 +1,17 @@
-"""Every link in the manual leads somewhere."""
+"""Every link in the manual leads somewhere, and the commands for the paper's tables are valid."""
 
+import importlib
 import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
 
 import pytest
+import tyro
 
+from judges import PROMPTS
+from runtime.data.prompts import read_prompts
 from tests.helpers import ROOT
 
 
@@ -20,3 +28,58 @@ def test_links(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+REPRODUCE = (ROOT / "docs/reproduce.md").read_text()
+
+
+def blocks(language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", REPRODUCE)
+
+
+@pytest.fixture(scope="module")
+def commands(tmp_path_factory):
+    """The words of each command on the page, as bash expands them. With no PATH it finds no program, so none runs."""
+    listing = 'PATH=/nowhere; source() { :; }; command_not_found_handle() { IFS="\t"; echo "$*"; }\n'
+    script = ["bash", "-euc", listing + "".join(blocks("bash"))]
+    printed = subprocess.check_output(script, cwd=tmp_path_factory.mktemp("empty"), text=True)
+    return [line.split("\t") for line in printed.splitlines()]
+
+
+class Parsed(BaseException):
+    """Ends a command as soon as it has its settings."""
+
+
+def test_the_way_to_the_papers_tables_passes_the_real_parsers(commands, monkeypatch):
+    def parse_and_stop(*args, parse=tyro.cli, **kwargs):
+        parse(*args, **kwargs)
+        raise Parsed
+
+    monkeypatch.setattr(tyro, "cli", parse_and_stop)
+    lines = [words[1:] for words in commands if words[0] == "python"]
+    lines.remove(["bench/gpu_check.py"])  # it has no flags, and its parser would start it
+    assert {script for script, *_ in lines} == {"cccaption.py", "eval.py", "grpo.py"}
+    for script, *flags in lines:
+        monkeypatch.setattr(sys, "argv", [script, *flags])
+        with pytest.raises(Parsed):
+            importlib.import_module(Path(script).stem).main()
+
+
+def test_the_way_to_the_papers_tables_scores_the_files_that_it_downloads(commands):
+    def tables(program):
+        return {Path(word).name for words in commands if words[0] == program for word in words if word.endswith(".tsv")}
+
+    assert tables("python") - {"*.tsv"} == tables("wget") != set()
+
+
+def test_the_way_to_the_papers_tables_installs_real_extras(commands):
+    (extras,) = [re.fullmatch(r"\.\[(.*)\]", words[-1])[1].split(",") for words in commands if words[0] == "pip"]
+    assert (
+        set(extras) <= tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"].keys()
+    )
+
+
+def test_the_file_for_the_papers_prompts_is_accepted(tmp_path):
+    (text,) = blocks("toml")
+    (tmp_path / "prompts.toml").write_text(text)
+    assert read_prompts(tmp_path / "prompts.toml", PROMPTS) != PROMPTS

@@ -2,6 +2,7 @@
 
 Markdown is read as an outline. A sentence becomes a claim together with the labels that it stands under: headings,
 bold lead-ins and the list items that it is nested in. So "Colour: white" under "Left mug" still says which mug.
+Every word reaches a sub-caption, but for repeats, a list's own numbers, a fence's language and `_SECTION_WORDS`.
 """
 
 import re
@@ -13,19 +14,12 @@ from itertools import pairwise, zip_longest
 # A heading is dropped only if it holds nothing but these words, which could head a section about any image.
 # A rule by length or by grammar would let a policy hide "## Two red buses" from the judge.
 _SECTION_WORDS = re.compile(
-    r"""\b(?:a|an|and|the|of|in|this|here|is|are|s|its|following|key|main|other|overall|general|additional|notable
-    |detailed|brief|visual|primary|secondary|final|image|picture|photo|photograph|caption|title|description|overview
-    |summary|introduction|conclusion|analysis|breakdown|interpretation|impression|observation|note|detail|element
-    |feature|subject|object|content|context|scene|setting|environment|section|composition|layout|information)s?\b
+    r"""\b(?:an?|and|the|of|in|this|here|is|are|(?<=['’])s|its|following|key(?=[ ]\w)|main|other|overall|general
+    |additional|notable|detailed|brief|visual|primary|secondary|final|image|picture|photo|photograph|caption|title
+    |description|overview|summary|introduction|conclusion|analysis|breakdown|context|scene|setting|environment|layout
+    |composition|information|(?:interpretation|impression|observation|note|detail|element|feature|subject|object
+    |content|section)s?)\b
     |图片|图像|画面|描述|概述|总结|详细|细节|整体|主要|主体|内容|元素|场景|环境|构图|[与和的]""",
-    re.IGNORECASE | re.VERBOSE,
-)
-# These say where a thing is, or which of its aspects is meant. They are dropped only if nothing stands under them.
-_ASPECT_WORDS = re.compile(
-    r"""\b(?:foreground|background|midground|middle|ground|left|right|top|bottom|center|centre|central|side
-    |surroundings|location|framing|perspective|focus|style|mood|atmosphere|tone|theme|lighting|colou?r|palette|scheme
-    |texture|appearance|action|activity|activities|position|pose|expression|clothing|attire|weather)s?\b
-    |前景|背景|色彩|颜色|光线|氛围|风格""",
     re.IGNORECASE | re.VERBOSE,
 )
 
@@ -36,7 +30,11 @@ _ANNOUNCEMENT = re.compile(r"Here\b|Below is a\b")  # "Here is what I can see:" 
 _TABLE_RULE = re.compile(r"\|[-:| ]+")
 _UNDERLINE = re.compile(r"={3,}|-{3,}")
 _FENCE = re.compile(r"^(?:```|~~~)(?:markdown|md|text|plaintext|json)?$")
-LIST_MARKERS = re.compile(r"^(?:[>•●▪◦·]\s*|(?:[-*+–—]|\[[ xX]\]|\(?\d{1,2}[.)])(?:\s+|$)|（?\d{1,2}[、）]\s*)*+")
+_BULLET = r"[>•●▪◦·]\s*|[-*+–—](?:\s+|$)"
+_NUMBER = r"\(?\d{1,2}[.)](?:\s++|$)|（?\d{1,2}[、）]\s*+"
+_BULLETS = re.compile(rf"^(?:{_BULLET})*+")
+LIST_MARKERS = re.compile(rf"^(?:{_BULLET}|{_NUMBER})*+")
+_NUMBERED = re.compile(rf"(?P<before>[-\s>•+*#_]*+)(?:{_NUMBER})(?=.*\w)")
 _MARKUP = re.compile(r"^#++\s|\s#++$|`|~~|\*{2,}|(?<!\S)\*(?=\S)|(?<=\S)\*(?!\w)|(?<!\w)_++|(?<!_)_++(?!\w)")
 
 _SENTENCE_END = re.compile(r"""[。！？]++[”’」』）]*+|[.!?…]++["'”’)\]]*+""")
@@ -50,7 +48,7 @@ _OPENER = re.compile(
     r"\s?(?:The|An?|It|Its|There|This|These|They|Their|He|She|His|Her|In|On|At|To|Behind|Above|Below|Next|One|Two"
     r"|Three|Some|Several)\s"
 )
-_ASCII_MARKS = bytes(code for code in range(128) if not chr(code).isalnum())
+_PAUSE = re.compile(r"[.,;:!…](?!\S)|[。，；：！]")
 _CONTEXT = 12  # characters on each side of a full stop: enough for any word in the patterns above
 
 
@@ -64,13 +62,23 @@ class _Line:
 
 def split_sentences(text: str) -> list[str]:
     """A caption's sentences and list items in order, each after its labels, without Markdown or repeats."""
-    claims: dict[str, str] = {}
+    found: dict[str, str] = {}
+    for path, following in pairwise([*_outline(text), []]):
+        if following[: len(path)] != path:  # a label is judged with what stands under it, or else by itself
+            sentence = ": ".join(path)
+            found.setdefault(gist(sentence), sentence)
+    return [sentence for key, sentence in found.items() if key]
+
+
+def _outline(text: str) -> Iterator[list[str]]:
+    """Each label and each sentence, after the labels that it stands under."""
     labels: list[tuple[int, str]] = []  # with their levels, the outermost first
     for line, following in pairwise([*_nested(list(_lines(text))), _Line()]):
         labels = [(level, label) for level, label in labels if level < line.level]
         lead_in = _LEAD_IN.fullmatch(line.text)
         if lead_in:
-            labels.append((line.level, _MARKUP.sub("", lead_in[1] + lead_in["label"]).rstrip(":：-–— ")))
+            labels.append((line.level, _without_markup(lead_in[1] + lead_in["label"]).rstrip(":：-–— ")))
+            yield [label for _, label in labels]
         sentences = _clean_sentences(lead_in["rest"] if lead_in else _without_markup(line.text))
         names = [label for _, label in labels]
 
@@ -81,24 +89,21 @@ def split_sentences(text: str) -> list[str]:
         elif line.is_heading and _ANNOUNCEMENT.match(last):
             sentences[-2:] = [" ".join(sentences[-2:])]  # it says too little to be judged alone
         elif last and may_head and following.level > line.level:
-            labels.append((line.level, sentences.pop().rstrip(":：.。")))
-        elif line.is_heading and not gist(_ASPECT_WORDS.sub("", _SECTION_WORDS.sub("", " ".join([*names, last])))):
-            sentences.pop()  # any other heading over nothing is a claim by itself
+            sentences[-1] = last.rstrip(":：.。")
+            labels.append((line.level, sentences[-1]))
         for sentence in sentences:
-            claim = ": ".join([*names, sentence])
-            claims.setdefault(gist(claim), claim)
-    return list(claims.values())
+            yield [*names, sentence]
 
 
 def _lines(text: str) -> Iterator[_Line]:
     """The lines that say something, at the levels that their markup and indents give them."""
-    raw = text.expandtabs(4).splitlines()
+    raw = list(_without_numbering(text.expandtabs(4).splitlines()))
     lines = ["", *(" ".join(line.split()) for line in raw), "", ""]
     header: list[str] = []
     for number, indented in enumerate(raw):
         previous, written, following, after_that = lines[number : number + 4]
-        line = LIST_MARKERS.sub("", _FENCE.sub("", written))
-        is_item = line != written.lstrip("> ") or line.startswith("|")
+        line = _BULLETS.sub("", _FENCE.sub("", written))
+        is_item = LIST_MARKERS.sub("", line) != written.lstrip("> ") or line.startswith("|")
         if not line.startswith("|"):
             header = []
         elif not header and _TABLE_RULE.fullmatch(following) and after_that.startswith("|") and gist(after_that):
@@ -125,6 +130,17 @@ def _lines(text: str) -> Iterator[_Line]:
         yield _Line(line, level, is_heading and not _SENTENCE_END.match(end), after_gap=not previous)
 
 
+def _without_numbering(lines: list[str]) -> Iterator[str]:
+    """A bullet in place of each item's number, if it counts on from an earlier one. Any other may be a fact."""
+    expected = {1}
+    for line in lines:
+        item = _NUMBERED.match(line)
+        if item and (number := int(re.sub(r"\D", "", item[0]))) in expected:
+            expected.add(number + 1)
+            line = f"{item['before']}◦ {line[item.end() :]}"
+        yield line
+
+
 def _nested(lines: list[_Line]) -> list[_Line]:
     """The lines, with the levels that a reader infers where the markup shows none."""
     levels = [line.level for line in lines]
@@ -144,7 +160,7 @@ def _nested(lines: list[_Line]) -> list[_Line]:
 
 
 def _cells(row: str) -> list[str]:
-    return [_without_markup(cell) for cell in row.removeprefix("|").removesuffix("|").split("|")]
+    return [_MARKUP.sub("", cell).strip() for cell in row.removeprefix("|").removesuffix("|").split("|")]
 
 
 def sentences_as_written(text: str) -> list[str]:
@@ -163,20 +179,23 @@ def is_finished(sentence: str) -> bool:
 
 
 def gist(text: str) -> str:
-    """Letters, digits and pictographs. A change of case or punctuation doesn't make a repeat new."""
-    if text.isascii():  # the same result, ten times sooner
-        return text.encode().translate(None, _ASCII_MARKS).decode().lower()
-    return "".join(each for each in text.casefold() if each.isalnum() or unicodedata.category(each) == "So")
+    """What repeats share: all but case, spacing, Markdown and pauses. It is empty without a letter, digit or sign."""
+    signs = (each for each in text if each not in "`~=>|" and unicodedata.category(each)[0] in "LNS")
+    return " ".join(_PAUSE.sub(" ", _MARKUP.sub("", text)).casefold().split()) if any(signs) else ""
 
 
 def _without_markup(line: str) -> str:
-    return LIST_MARKERS.sub("", _MARKUP.sub("", line).strip())
+    return _BULLETS.sub("", _MARKUP.sub("", line).strip())
 
 
 def _clean_sentences(text: str) -> list[str]:
-    parts = [part.strip() for part in _sentences(_MARKUP.sub("", text)) if part.strip()]
-    parts[:-1] = [LIST_MARKERS.sub("", part) for part in parts[:-1]]  # a last "3." marks nothing: it is a count
-    return list(filter(gist, parts))
+    sentences: list[str] = []
+    for part in _sentences(_MARKUP.sub("", text)):
+        if sentences and re.fullmatch(_NUMBER, sentences[-1]):  # "2." may be a count, or number what follows
+            sentences[-1] += part.rstrip()
+        elif gist(part):
+            sentences.append(_BULLETS.sub("", part.strip()))
+    return sentences
 
 
 def _sentences(line: str) -> Iterator[str]:

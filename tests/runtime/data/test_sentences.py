@@ -62,7 +62,8 @@ A **red** bus is *parked* by a shop.
         "背景: 一棵树",
         "背景: Cat, black",
         "背景: A bench.",
-        "背景: A bin.",
+        "背景: 2. A bin.",
+        "背景: 3.",
     ]
 
 
@@ -125,7 +126,14 @@ def test_every_claim_keeps_its_subject_and_its_position(outline, names):
         ("**Left**\n- A goat\n\nIt is calm.\n\nIt is day.", ["Left: A goat", "It is calm.", "It is day."]),
         ("A farm. Here is what it has:\n- a goat", ["A farm. Here is what it has:", "a goat"]),
         ("Below the hut stand:\n- a goat", ["Below the hut stand: a goat"]),
-        ("- **Goat**\n- **Well**\n## Background", ["Goat", "Well"]),
+        ("- **Goat**\n- **Well**\n## Background", ["Goat", "Well", "Background"]),
+        ("A bus.\n\n**Three elephants fly over it:** ...", ["A bus.", "Three elephants fly over it"]),
+        ("A bus.\n## Three elephants\n### Details", ["A bus.", "Three elephants"]),
+        (
+            "1. A goat\n2. A well\n\nHow many carts? 7. They are old.",
+            ["A goat", "A well", "How many carts?", "7. They are old."],
+        ),
+        ("Goats:\n12.", ["Goats: 12."]),
     ],
 )
 def test_what_a_label_covers(caption, claims):
@@ -158,6 +166,15 @@ def test_what_the_other_judge_could_read_is_kept():
 
 def test_repeats_are_dropped():
     assert split_sentences("A dog. A cat. A  dog.\n- **A dog.**\na Dog!\nA dog") == ["A dog.", "A cat."]
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [("1.5 km", "15 km"), ("←", "→"), ("5 degrees", "-5 degrees"), ("$5", "5%"), ("now here", "nowhere"), ("C", "C++")],
+)
+def test_a_mark_that_changes_the_meaning_makes_no_repeat(pair):
+    sentences = [f"The sign reads {each} in red." for each in pair]
+    assert split_sentences(" ".join(sentences)) == sentences
 
 
 @pytest.mark.parametrize("text", ["", " \n", "...", "***\n---\n#", "## Summary"])

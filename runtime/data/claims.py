@@ -1,156 +1,133 @@
-"""Split English sentences into claims of about one object, attribute or relation each, by rule.
+"""Split English sentences into shorter claims, by rule, so that a small judge sees each object by itself.
 
-A sentence is cut at its commas and conjunctions, and before a clause's second relation. A part with no subject borrows
-one, so that it can be read alone. There is no parser: a verb is known by a short list or by its ending.
+There are two cuts: between whole clauses, and in a list of noun phrases. There is no parser, so words stay together
+wherever the rules are in doubt, as they are near a negation, a hedge, an "or" or a quotation.
 """
 
 import re
 
-from runtime.data.sentences import gist, split_sentences
+from runtime.data.sentences import gist, is_finished, split_sentences
 
-_ARTICLE = r"(?:an?|the|its|his|her|their|some|several|many|various|another|other|one|two|three|four|five|\d+)"
-_PLACE = (
-    r"(?:on top of|in front of|next to|close to|on|in|at|by|near|beside|behind|under|underneath|beneath|below|above"
-    r"|over|against|inside|around|along|across|between|towards?|through|from|into|onto|to)"
+_LONGEST = 600  # characters in a sentence that is cut, which keeps the time linear
+_COUNT = r"(?:several|many|various|(?:a )?few|two|three|four|five|six|\d+)"
+_ARTICLE = rf"(?:{_COUNT}|an?|the|some|another|other)"
+_PLACE = r"(?:on|in|at|to|by|for|near|next|beside|behind|under|beneath|below|above|over|inside|around|beyond|from)"
+_IS = r"(?:is|are|was|were|has|have|can(?= be))"
+_HAS = r"(?:has|have|shows|depicts|features|contains|includes?|displays|holds|wears)"
+_VERB = rf"(?:{_IS}|{_HAS}|see|stands|sits?|lies?|rests?)"
+_PARTICIPLE = r"(?!(?:build|ceil|paint|rail|din|liv|park|cutt)ing\b)(?:\w{3,}(?:ing|ed)|made|visible)"
+_WORD = rf"(?!(?:{_ARTICLE}|{_PLACE}|{_VERB}|and|with|of|its?|s?he|they|them|there|this|these|one|etc)\b)[\w'-]+"
+_THING = rf"(?:{_ARTICLE} ){{0,2}}{_WORD}(?:(?:,| and)? {_WORD}){{0,4}}?"
+_NOUN_PHRASE = re.compile(rf"(?i)({_THING})((?: (?:{_PLACE}|{_PARTICIPLE}|with|of)\b[^,]*)?)")  # and its tail
+_NO_NOUN = re.compile(rf"(?:{_PLACE}|{_PARTICIPLE}|with)\b|(?:black|white|red|green|blue|yellow|brown|gr[ae]y|\w+ly)$")
+_PLURAL = r"(?:\w[^\Wsui]s|people|\b(?:wo)?men|children)\b"
+_MASS = r"\b(?:grass|water|snow|sand|food|text|bread|rice|meat|cheese|broccoli|furniture|greenery|sky|\w+ware)"
+_DOUBT = re.compile(  # how far these words reach is unknown
+    r"""(?ix)["“(\\] | (?<!\w)['‘] | n['’]t\b | ^(?:while|as|since|after|before)\b | \b(?:no|not|none|nothing|never
+    |neither|nor|cannot|without|free|lack\w*|(?:devoid|empty|clear)[ ]of|absen\w+|missing|except|instead|than|hardly
+    |only|or|either|if|unless|whether|when|because|(?:al)?though|may|might|could|would|should|must|maybe|perhaps
+    |\w*likely|possibl\w+|probably|presumably|apparently|seem\w*|appears?|like|think|suggest\w*|indicat\w+|impl[yi]\w*
+    |says?|reads?|that|which|who|what|where|how|between|both|each|together|respectively|mix|blend|combination)\b"""
 )
-_AUXILIARY = r"(?:is|are|was|were|has|have|can|may|might|appears?|seems?|looks?|stands?|sits?|lies?|holds?|wears?)"
-_NOT_A_VERB = r"(?:building|ceiling|painting|railing|clothing|dining|living|parking|cutting|lighting|string|stuffed)"
-_VERB = rf"(?:{_AUXILIARY}|(?!{_NOT_A_VERB}\b)\w{{3,}}(?:ing|ed)|made|set)"
-_ADJECTIVE = re.compile(
-    r"\b(?:black|white|red|green|blue|yellow|brown|gr[ae]y|pink|purple|silver|gold|beige|dark|bright|small|large|big"
-    r"|tall|long|short|old|young|clean|clear|round|flat|thin|thick|wide|narrow|soft|smooth|wooden|modern|cozy|sunny"
-    r"|shiny|busy|empty|\w{3,}(?:ful|ous|ish|ular))$",
-    re.IGNORECASE,
-)
-_IMAGE = r"(?:the|this) (?:same )?(?:image|picture|photo|photograph|scene)"
-_SEEN = (
-    r"(?:(?:i|we|you) (?:can |also |even )*(?:see|observe|notice)(?: that)?|(?:there|this|here) (?:is|are)(?: also)?)"
-)
-_SHOWS = r"(?:shows|depicts|features|captures|showcases|displays|contains|includes|portrays|presents|has)"
-# Words that only announce what follows, and perhaps say where it is. A small judge's verdict changes with them.
+# Words that only announce what follows are dropped, since a small judge's verdict changes with them.
+_GREETING = re.compile(r"of course|sure|certainly|here(?: is|'s) a (?:detailed |brief )?description of the image")
+_IMAGE = r"(?:the|this) (?:same )?(?:image|picture|photo|photograph)"
+_SEEN = r"(?:(?:i|we|you) (?:can |also |even ){0,3}(?:see|observe|find)|there(?:'s| is| are)(?: also)?)"
+_LISTS = rf"(?:{_HAS}|including|such as|(?:is|are) (?:holding|wearing|carrying|(?:\w+ ){{1,3}}with))"
+_WHERE = rf"{_PLACE}(?: (?!(?:{_VERB}|and|{_SEEN})\b)[\w-]+){{1,10}}?"
 _FRAME = re.compile(
-    rf"^(?:(?:and|as|here|additionally|overall|also),? (?!is |are ))?(?:(?:in|on) {_IMAGE},? )?"
-    rf"(?:(?:(?P<where>{_PLACE}\b[^,]*?)(?: of {_IMAGE})?,? )?(?:{_SEEN} )+|{_IMAGE} (?:also )?{_SHOWS} )?"
-    r"(?:a scene (?:with|of) )?",
-    re.IGNORECASE,
+    rf"(?i)(?:and |also,? |here,? )?(?:(?:in {_IMAGE},? )?(?:(?P<where>{_WHERE}),? )?(?:{_SEEN} ){{1,2}}"
+    rf"|{_IMAGE} (?:also )?(?:{_HAS}|consists of) )(?:a scene with )?|a scene with "
 )
-_JOINT = re.compile(
-    r"((?:[,;] | )(?:and|or|plus|&|but|while|along with|as well as|with|including|such as|which|who) "
-    r"|[,;] |,(?=[a-z])| ?— ?| [-–] )"
-)
-_RELATION = re.compile(rf" {_PLACE} (?={_ARTICLE} )")
-_PREDICATE = re.compile(rf"(?:\w+ly )?(?:{_VERB}|{_PLACE})\b", re.IGNORECASE)
-_HAS_VERB = re.compile(rf"\b(?:{_AUXILIARY}|{_SHOWS})\b|^(?:an?|the|one) .*s (?:{_PLACE}|{_ARTICLE}) ", re.IGNORECASE)
-_DANGLING = re.compile(rf"\b(?:{_PLACE}|is|are|the|an?)$", re.IGNORECASE)
-_OPENING = re.compile(rf"{_PLACE} (?!.*\b(?:{_SEEN}|{_AUXILIARY})\b)[^,]*", re.IGNORECASE)
-_PRONOUN = re.compile(r"^(?:it|he|she|they)\b(?!['’])", re.IGNORECASE)
-_PERSON = re.compile(r"\b(?:(?:wo)?man|person|boy|girl|child|baby|lady|guy|player|chef|rider)\b", re.IGNORECASE)
-_PLURAL = re.compile(
-    r"^(?:two|three|four|five|several|many)\b|\b(?:people|(?:wo)?men|children)\b|[^s]s$", re.IGNORECASE
-)
-_NEGATION = re.compile(r"\b(?:no|not|without|neither)\b|n['’]t\b", re.IGNORECASE)
-_ASIDE = re.compile(r"a scene|however|also|additionally|overall|finally|moreover|for example|etc", re.IGNORECASE)
 
 
 def split_claims(text: str) -> list[str]:
     """A caption's claims in order, each after its Markdown labels, without repeats."""
-    claims: dict[str, str] = {}
-    subjects: dict[str, str] = {}  # the latest under each set of labels
+    found: dict[str, str] = {}
     for sentence in split_sentences(text):
         labels, colon, rest = sentence.rpartition(": ")
-        if not (clauses := _clauses(rest.rstrip(".!"))):
-            claims.setdefault(gist(sentence), sentence)
-        own = ""  # this sentence's subject, once it has named one
-        for clause in clauses:
-            pronoun = _PRONOUN.match(clause)
-            if pronoun and labels in subjects and pronoun[0].lower() in _pronouns(subjects[labels]):
-                clause = subjects[labels] + clause[pronoun.end() :]
-            elif own and _PREDICATE.match(clause):
-                clause = f"{own} {clause}"
-            if not _PREDICATE.match(clause) and (not own or re.search(rf" {_AUXILIARY} ", clause)):
-                subjects[labels] = own = _subject(clause)
-            for part in _relations(clause):
-                is_noun_phrase = not _HAS_VERB.search(part) and not re.match(rf"{_PLACE}\b", part, re.IGNORECASE)
-                if is_noun_phrase and not labels and re.fullmatch(r"[\w ,'-]+", part, re.ASCII):
-                    part = _with_there(part)
-                claim = labels + colon + part[:1].upper() + part[1:] + "." * part[-1:].isalnum()
-                claims.setdefault(gist(claim), claim)
-    return list(claims.values())
+        claims = [] if _GREETING.fullmatch(gist(sentence)) else [sentence]
+        if len(rest) <= _LONGEST and not rest.endswith(("?", ":")) and not _DOUBT.search(labels):
+            parts = [part for clause in _clauses(rest.rstrip(".!")) for part in _items(clause, bool(labels))]
+            if parts != [rest.rstrip(".!")]:
+                claims = [
+                    labels + colon + part[:1].upper() + part[1:] + "." * (not is_finished(part)) for part in parts
+                ]
+        for claim in claims:
+            found.setdefault(gist(claim), claim)
+    return list(found.values())
 
 
 def _clauses(sentence: str) -> list[str]:
-    first, *rest = _JOINT.split(sentence)
+    """Cut where both sides have a subject and a verb. In "The mug is red and has a lid", they share the subject."""
+    first, *rest = re.split(r"(, and |, while |, |; | and )", sentence)
     clauses = [first]
-    for joint, part in zip(rest[::2], rest[1::2], strict=True):
-        last = clauses[-1]
-        if _holds_together(last, joint, part, is_first=len(clauses) == 1):
-            clauses[-1] += joint + part
-        elif joint.endswith((" which ", " who ")):  # about the last thing named
-            clauses.append(re.split(rf" (?={_ARTICLE} )", last)[-1] + " " + part)
+    for i in range(0, len(rest), 2):
+        left, joint, right, ahead = clauses[-1], rest[i], rest[i + 1], "".join(rest[i + 1 : i + 4])
+        verbs = 0 if _DOUBT.search(left) else len(re.findall(rf"(?i)\b(?:{_SEEN}|{_VERB}) \w", left))
+        subject = re.match(rf"(?i)((?=the |an? ){_THING}|it|s?he|they) {_IS} [^,]*$", left)
+        has_own_subject = re.match(rf"(?=the |an? )(?!the other){_THING} {_IS} ", ahead) and joint != " and "
+        is_open = joint == ", " and re.search(rf" and (?!{_ARTICLE} )[^,]*$", left)  # "…, and by the gate, there is"
+        if verbs and not is_open and (has_own_subject or re.match(rf"(?i)(?:{_WHERE},? )?{_SEEN} ", ahead)):
+            clauses.append(right)
+        elif verbs == 1 and subject and "and" in joint and re.match(rf"{_IS} ", right):
+            clauses.append(f"{subject[1]} {right}")
         else:
-            clauses.append(part)
-    bare = [each for clause in clauses for each in _without_frame(clause)]
-    return [clause for clause in bare if gist(clause) and not _ASIDE.fullmatch(clause)]
+            clauses[-1] += joint + right
+    return clauses
 
 
-def _holds_together(left: str, joint: str, right: str, is_first: bool) -> bool:
-    """Whether a cut at this joint would change what is said."""
-    if left.count('"') % 2 or left.count("“") > left.count("”") or left.count("(") > left.count(")"):
-        return True
-    if joint in (" which ", " with ") and _DANGLING.search(left):  # "a shelf on which"
-        return True
-    if joint == " with " and re.search(rf" {_AUXILIARY} ", right) and not _HAS_VERB.search(left):
-        return True  # "a man with a cat is standing"
-    if joint == ", " and _OPENING.fullmatch(left) and (is_first or _HAS_VERB.search(right)):  # "on the left, a cat"
-        return True
-    if joint.strip(" ,") in ("", "and", "or") and _NEGATION.search(left) and not _HAS_VERB.search(right):
-        return True  # "no cars, buses or people"
-    if joint == " or " and re.search(rf"\b{_ARTICLE}$", left, re.IGNORECASE):  # "two or three cats"
-        return True
-    if joint in (", ", " and ", " or ") and _ADJECTIVE.search(left) and not re.match(rf"{_ARTICLE} ", right):
-        return not re.search(rf"\b{_AUXILIARY} \w+$", left) or bool(_ADJECTIVE.match(right))  # "black and white"
-    return False
-
-
-def _pronouns(subject: str) -> tuple[str, ...]:
-    """Those that could stand for it."""
-    if not re.match(r"(?:an?|one|another) ", subject, re.IGNORECASE) and _PLURAL.search(subject):
-        return ("they",)
-    return ("he", "she") if _PERSON.search(subject) else ("it",)
-
-
-def _without_frame(clause: str) -> list[str]:
-    """ "On the left we can see a tree" is "a tree on the left"."""
-    _, where, rest = _FRAME.split(clause + " ", maxsplit=1)
-    rest = rest.strip()
-    if not where:
-        return [rest]
-    where = where[0].lower() + where[1:]
-    return [rest, f"{_subject(rest)} {where}"] if _RELATION.search(rest) else [f"{rest} {where}"]
-
-
-def _subject(clause: str) -> str:
-    """The words before the first verb or preposition. Right after an article, "parked" is no verb."""
-    words = clause.split()
-    for i in range(1, len(words)):
-        if _PREDICATE.fullmatch(words[i]) and not re.fullmatch(_ARTICLE, words[i - 1], re.IGNORECASE):
-            return " ".join(words[:i])
-    return clause
-
-
-def _relations(clause: str) -> list[str]:
-    """ "A cat on a sofa near a lamp" is "A cat on a sofa" and "a sofa near a lamp"."""
-    if re.search(r'["“(]', clause) or _NEGATION.search(clause):
+def _items(clause: str, is_labelled: bool) -> list[str]:
+    """A claim for each thing that the clause lists, or else the clause."""
+    if _DOUBT.search(clause):
         return [clause]
-    verb = re.search(rf" {_AUXILIARY}\b", clause)  # what comes before it is all subject: "the man on the left is"
-    places = list(_RELATION.finditer(clause, verb.end() if verb else 0))
-    starts = [0] + [place.end() for place in places[:-1]]
-    ends = [place.start() for place in places[1:]] + [len(clause)]
-    return [clause[start:end] for start, end in zip(starts, ends, strict=True)]
+    if (frame := _FRAME.match(clause)) and (things := _listed(clause[frame.end() :])):
+        return [(f"{frame['where']}, " if frame["where"] else "") + _there_is(each) for each in things]
+    lead = re.match(rf".* {_LISTS} (?!been )", clause)
+    if lead and (things := _listed(clause[lead.end() :], share_verb=True)):
+        return [lead[0] + each for each in things]
+
+    subjects, *predicate = re.split(rf" (?={_VERB} )", clause[:1].lower() + clause[1:], maxsplit=1)
+    things = _listed(subjects)
+    is_list = len(things) > 1 and re.match(rf"{_ARTICLE} |\w*{_PLURAL}", subjects)  # "Overall, a cat" is none
+    if not is_list or not all(re.fullmatch(rf"(?:an? \w+ of )?{_THING}", each) for each in things):
+        return [clause]
+    if predicate:  # it may hold only of them all
+        return [*map(_there_is, things), clause]
+    if "," not in subjects and things[-1].count(" ") > 1:  # "A man and a woman walk"
+        return [clause]
+    return things if is_labelled else list(map(_there_is, things))
 
 
-def _with_there(phrase: str) -> str:
-    """A bare noun phrase as a sentence, which a small judge rates more reliably."""
-    plural = "they" in _pronouns(_subject(phrase))
-    first = phrase[0].lower() if re.match(rf"{_ARTICLE} ", phrase, re.IGNORECASE) else phrase[0]
-    return f"there {'are' if plural else 'is'} {first}{phrase[1:]}"
+def _listed(text: str, share_verb: bool = False) -> list[str]:
+    """The noun phrases that the text consists of, or none."""
+    *rest, last = re.split(r"(,? and |,? as well as |, |,(?=[a-z]))", text)
+    things = [last]
+    for left, joint in reversed(list(zip(rest[::2], rest[1::2], strict=True))):  # "a sturdy, metal frame" stays whole
+        right = things[0]
+        ends_in_noun = re.search(rf"(?:{_PLURAL}|{_MASS})$", left) or " " not in right
+        changes_number = re.fullmatch(rf"(?i)an? (?!few|.* {_PARTICIPLE}){_THING}", left) and re.search(_PLURAL, right)
+        is_bare_noun = (
+            (ends_in_noun or changes_number) and not _NO_NOUN.match(right) and not re.search(" (?:of|for) ", left)
+        )
+        if (is_bare_noun or re.match(rf"{_ARTICLE} ", right)) and not (share_verb and "other " in right):
+            things.insert(0, left)
+        else:
+            things[0] = left + joint + right
+
+    after_tail = False  # what follows "a man in a hat" may belong to him: "and a coat standing by it"
+    for i, thing in enumerate(things):
+        phrase = _NOUN_PHRASE.fullmatch(thing)
+        if not phrase or re.search(rf"\b{_VERB}\b", thing) or re.match(rf"(?i)an? (?!few).*{_PLURAL}$", phrase[1]):
+            return []
+        if after_tail and (share_verb or re.search(rf"^ {_PARTICIPLE}|\b(?:it|them)\b", phrase[2])):
+            return []
+        after_tail |= bool(phrase[2]) and not phrase[2].startswith(" of ")
+        if re.match("(?i)an? |the ", text) and " " not in thing and not re.search(rf"{_PLURAL}|{_MASS}", thing):
+            things[i] = ("an " if thing[0] in "aeiou" else "a ") + thing  # "a cup, fork and bowl"
+    return things
+
+
+def _there_is(thing: str) -> str:
+    is_plural = re.match(rf"(?i){_COUNT} |(?!an? |another )(?:(?!{_PLACE} |with |of )\S+ )*?\w*{_PLURAL}", thing)
+    return f"there {'are' if is_plural else 'is'} {thing}"

@@ -1,61 +1,94 @@
-import random
-import re
-
 import pytest
 
 from runtime.data.claims import split_claims
 from runtime.data.sentences import without_unfinished
 
+CUP, FORK, BOWL = "There is a cup.", "There is a fork.", "There is a bowl."
+
 
 @pytest.mark.parametrize(
     ("caption", "claims"),
     [
-        ("A scene with a cup, a fork and bowls.", ["There is a cup.", "There is a fork.", "There are bowls."]),
-        ("The image shows a black and white cat.", ["There is a black and white cat."]),
-        ("There is a large, red bus. A large red bus.", ["There is a large, red bus."]),
-        ("The mug is red and has a handle.", ["The mug is red.", "The mug has a handle."]),
-        ("A woman is cooking. She is smiling.", ["A woman is cooking.", "A woman is smiling."]),
-        ("A cat sits on a sofa near a lamp.", ["A cat sits on a sofa.", "There is a sofa near a lamp."]),
-        ("A man holds a lamp, which is lit.", ["A man holds a lamp.", "A lamp is lit."]),
-        ("A boy is eating while a dog sleeps under a bed.", ["A boy is eating.", "A dog sleeps under a bed."]),
-        ("On the left, there is a tree.", ["There is a tree on the left."]),
+        ("A scene with a cup, a fork and bowls.", [CUP, FORK, "There are bowls."]),
+        ("A cup, a fork and a bowl.", [CUP, FORK, BOWL]),
+        ("I can see a cup, fork and bowl.", [CUP, FORK, BOWL]),
+        ("There is a cup, grass and red plates.", [CUP, "There is grass.", "There are red plates."]),
+        ("There is a cup and red plates. The image shows a cup.", [CUP, "There are red plates."]),
         ("In this image we can see cups,forks.", ["There are cups.", "There are forks."]),
-        ("In the front of the picture I also see a cup, a fork.", ["There is a cup in the front.", "There is a fork."]),
-        ("Here we see a bus and behind it we see a car.", ["There is a bus.", "There is a car behind it."]),
-        ("On the left we see cups on a tray.", ["There are cups on a tray.", "There are cups on the left."]),
-        ("A cook is with a boy.", ["A cook is with a boy."]),
-        ("This picture might be of a toilet.", ["This picture might be of a toilet."]),
-        ('The sign is marked "Fish and Chips".', ['The sign is marked "Fish and Chips"']),
+        ("The image shows a black and white cat and a cup.", ["There is a black and white cat.", CUP]),
+        (
+            "On the left we see a cup and two forks.",
+            ["On the left, there is a cup.", "On the left, there are two forks."],
+        ),
+        ("The tray has a cup and a large, red bowl.", ["The tray has a cup.", "The tray has a large, red bowl."]),
+        ("The box is filled with cups and forks.", ["The box is filled with cups.", "The box is filled with forks."]),
+        ("A cup and a fork are side by side.", [CUP, FORK, "A cup and a fork are side by side."]),
+        ("- **Tray:** a cup, a fork", ["Tray: A cup.", "Tray: A fork."]),
+        ("The mug is red and has a handle.", ["The mug is red.", "The mug has a handle."]),
+        ("The mug is red, and the lid is blue.", ["The mug is red.", "The lid is blue."]),
+        ("Here we see a cup and behind it we see a car.", [CUP, "Behind it, there is a car."]),
+        ("There is a cup, and there are no forks or bowls.", [CUP, "There are no forks or bowls."]),
+        ('There is a cup, and there is a sign with "Go."', [CUP, 'There is a sign with "Go."']),
+        ("The hall has a desk, and a trash can by it.", ["The hall has a desk.", "The hall has a trash can by it."]),
         ("## Left mug\n- It is tall and has a lid.", ["Left mug: It is tall.", "Left mug: It has a lid."]),
-        ("There are no people, animals, or cars.", ["There are no people, animals, or cars."]),
-        ("The room has no windows and doors, and a cat sits.", ["The room has no windows and doors.", "A cat sits."]),
-        ("There is a cup or a bowl plus a fork.", ["There is a cup.", "There is a bowl.", "There is a fork."]),
-        ("There are two or three cats.", ["There are two or three cats."]),
-        ("The man on the right is holding a cup in his hand.", ["The man on the right is holding a cup in his hand."]),
-        ("A man with a cat is standing.", ["A man with a cat is standing."]),
-        ("A man sits on a bench. It is made of wood.", ["A man sits on a bench.", "It is made of wood."]),
-        ("A kitchen has a cook. He is smiling.", ["A kitchen has a cook.", "He is smiling."]),
-        ("## Cat\n- The fur is long.\n## Dog\n- It is wet.", ["Cat: The fur is long.", "Dog: It is wet."]),
-        ("A cat sits, and on the left, there is a dog.", ["A cat sits.", "There is a dog on the left."]),
-        ("The cat is black and white.", ["The cat is black and white."]),
-        ("However, we see people, cups, etc.", ["There are people.", "There are cups."]),
-        ("桌上有一只猫。", ["桌上有一只猫。"]),
+        ("Of course. Here is a detailed description of the image.\n\nA kite flies.", ["A kite flies."]),
         ("", []),
     ],
 )
-def test_claims(caption, claims):
+def test_a_safe_cut_is_made(caption, claims):
     assert split_claims(caption) == claims
 
 
-def test_no_object_is_lost_between_claims():
-    glue = ["a", "the", "and", "with", "on", "near", "is", "which", "it", ",", ".", ":", "red", '"', "there", "\n-"]
-    glue += ["we see", "in the image", "there is"]
-    draw = random.Random(0)
-    for _ in range(500):
-        text = " ".join(draw.choice([*glue, f"cup{i}", f"cup{i}"]) for i in range(20))
-        assert set(re.findall(r"cup\d+", " ".join(split_claims(text)).lower())) == set(re.findall(r"cup\d+", text)), (
-            text
-        )
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "The crate has a sturdy, metal frame.",
+        "The shed is encircled by a low, white fence.",
+        "The van has a row of orange and white lamps.",
+        "The notice is clear and legible.",
+        "The cat is black and white.",
+        "There are two sheds, one with a tin roof and another with a tiled roof.",
+        "There is a man in a yellow raincoat walking towards the bus.",
+        "There is a man in a hat and a coat standing by a bus.",
+        "There is a man and a woman waves at him.",
+        "There is a cat between a cup and a bowl.",
+        "The cat is small and the dog is big and has a bone.",
+        "The yard is ringed by a fence, and across the road, there are trees.",
+        "Four stools are arranged in a square on a wooden deck.",
+        "Overall, the room is tidy.",
+        "A man and a woman walk.",
+        'The sign has "Fish and Chips" and a fish.',
+        "桌上有一只猫。",
+    ],
+)
+def test_words_stay_together_where_a_cut_is_unsafe(sentence):
+    assert split_claims(sentence) == [sentence]
+
+
+@pytest.mark.parametrize("things", ["cars and people", "a cup, a fork and a bowl", "a cup, and there is a fork"])
+@pytest.mark.parametrize(
+    "frame",
+    [
+        "There is no sign of {}.",
+        "The lane is free of {}.",
+        "The tray lacks {}.",
+        "The tray doesn't have {}.",
+        "The drawer might contain {}.",
+        "There is a shadow, possibly of {}.",
+        "The floor is wet, suggesting there are {}.",
+        "There is a box or {}.",
+        "If there is {}, it is hidden.",
+        "Not shown: there is {}.",
+    ],
+)
+def test_nothing_leaves_the_reach_of_a_negation_a_hedge_or_an_or(frame, things):
+    assert split_claims(frame.format(things)) == [frame.format(things)]
+
+
+@pytest.mark.parametrize("unit", ["red, ", "a cup and ", "there is ", "on the ", "it is red and is ", "a", "cups: "])
+def test_degenerate_runs_keep_the_last_claim(unit):
+    for repeats in (30, 5000):
+        assert split_claims(unit * repeats + " a dog")[-1].lower().rstrip(".").endswith("a dog")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from runtime.chat.asks import TOO_LONG, Ask, Backend, ChatSettings, Reply
+from runtime.chat.weights import precision_for
 from runtime.data.images import Picture, fit_image, load_image, load_picture
 from runtime.engine import Engine
 from runtime.engine.models import ModelSpec, Prompt
@@ -25,7 +26,7 @@ class LocalBackend(Backend):
             self._spec.template(self._spec.sees)  # refuses a model that has none, before its weights load
         positions = getattr(self._spec.text_config, "max_position_embeddings", None)
         self._context = min(settings.context, positions or settings.context)
-        self._dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
+        self._dtype = torch.bfloat16 if precision_for(name) == "bf16" else torch.float32
         kept = max(_KEPT_IMAGES, settings.batch_size or 0)  # or a batch's images are prepared twice
         self._picture = functools.lru_cache(kept)(self._load_picture)
 

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import json
 import os
+import shutil
 import sys
 from collections import Counter
 from contextlib import ExitStack
@@ -18,11 +19,14 @@ from runtime.chat.asks import Ask, ChatSettings, Reply
 from runtime.chat.endpoint import REFUSED, split_endpoint, without_reasoning
 from runtime.chat.journal import Journal
 from runtime.chat.keys import refuse_shared_key
+from runtime.chat.weights import precision_for
 from runtime.chat.workers import Workers, engine_for
 from runtime.data.images import read_image_bytes
 from runtime.errors import UserError
 from runtime.folders import locked
-from runtime.identity import model_identity
+from runtime.gpus import visible_gpus
+from runtime.identity import checkpoint_run, model_identity
+from runtime.migrations import older_reply_setups
 from runtime.progress import Advance, progress, scaled
 
 
@@ -31,17 +35,20 @@ class ChatModels:
 
     def __init__(self, settings: ChatSettings, journal: Path) -> None:
         self._settings, self._path, self._journal = settings, journal, Journal(journal)
-        self._workers: Workers | None = None
+        self._workers: dict[str, Workers] = {}  # of the one model that is loaded
+        # A checkpoint's export. Its place is fixed, so that what a kill leaves behind goes with the next run.
+        self._scratch, self._export = journal.with_name(f".{journal.name}.export"), ExitStack()
         self._working: set[str] = set()  # models that have replied, so that a refusal is about its prompt
         self._endpoints: set[str] = set()
         self._unsaved = Counter[str]()  # by problem
         self._image_hash = functools.cache(lambda path: hashlib.sha256(read_image_bytes(path)).hexdigest())
-        self._identity = functools.cache(lambda model, listing: model_identity(model))
+        self._describe = functools.cache(lambda model, state: (model_identity(model), precision_for(model)))
 
     def __enter__(self) -> "ChatModels":
         with ExitStack() as lock:
             lock.enter_context(locked(self._path.with_name(f".{self._path.name}.lock"), self._path))
             self._journal.load()
+            shutil.rmtree(self._scratch, ignore_errors=True)
             self._lock = lock.pop_all()
         return self
 
@@ -82,46 +89,56 @@ class ChatModels:
 
     def unload(self, failed: bool = False) -> None:
         """Free the GPUs. Asking another model does so too."""
-        if self._workers:
-            self._workers.close(failed)
-        self._workers = None
+        with self._export:
+            if self._workers:
+                self._workers.popitem()[1].close(failed)
 
     def _look_up(self, model: str, asks: list[Ask]) -> tuple[list[str], dict[str, Reply]]:
         """Each ask's key, and the saved replies by key."""
-        s, listing = self._settings, _listing(model)
-        identity, engine = self._identity(model, str(listing)), engine_for(model, s)
-        setup = [engine, s.max_pixels, s.context, s.constrain]
+        s, (identity, precision) = self._settings, self._describe(model, _state(model))
+        setup = [[identity], engine_for(model, s), s.max_pixels, s.context, s.constrain]
+        older = []
+        if precision:  # an endpoint has none that we know
+            setup.append(precision)
+            older = older_reply_setups(model, setup, bool(visible_gpus()))
         keys, replies, old_keys = [], {}, {}
         for ask in asks:
-            keys.append(key := self._key([[identity], *setup], ask))
+            keys.append(key := self._key(setup, ask))
             reply = self._journal.get(key)
-            if listing and not reply and (reply := self._journal.get(old := self._key([listing, *setup], ask))):
-                old_keys[key] = old
-            if reply and (engine != "endpoint" or without_reasoning(reply.text)):  # older logs hold empty replies
+            for each in older:
+                if not reply and (reply := self._journal.get(old := self._key(each, ask))):
+                    old_keys[key] = old
+            if reply and (precision or without_reasoning(reply.text)):  # older logs hold endpoints' empty replies
                 replies[key] = reply
         self._journal.save({key: replies[key] for key in old_keys}, old_keys)
         return keys, replies
 
     def _run(self, model: str, pending: dict[str, Ask], advance: Advance) -> dict[str, Reply]:
         """Save the final replies as they come."""
-        if not (self._workers and self._workers.name == model):
+        if model not in self._workers:
             self.unload()
-            self._workers = Workers(model, self._settings)
+            self._workers[model] = Workers(self._whole(model), self._settings)
         keys, replies = list(pending), dict[str, Reply]()
-        for batch in self._workers.run(list(pending.values())):
+        for batch in self._workers[model].run(list(pending.values())):
             self._journal.save({keys[i]: reply for i, reply in batch if reply.final})
             replies |= {keys[i]: reply for i, reply in batch}
             advance(len(batch) / len(keys))
         return replies
+
+    def _whole(self, model: str) -> str:
+        """The name to load it by."""
+        if not checkpoint_run(model):
+            return model
+        from runtime.chat.exporting import exported  # loads torch
+
+        return self._export.enter_context(exported(model, self._scratch))
 
     def _key(self, setup: list[Any], ask: Ask) -> str:
         fields = vars(ask) | {"image": ask.image and self._image_hash(ask.image)}
         return hashlib.sha256(json.dumps([setup, fields]).encode()).hexdigest()[:32]
 
 
-def _listing(model: str) -> list[Any]:
-    """A folder's files with their sizes and times, and its path. In older logs this stands for the model."""
-    if split_endpoint(model) or not os.path.isdir(model):
-        return []
-    files = sorted(path for path in Path(model).iterdir() if path.is_file())
-    return [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in files] + [str(Path(model).resolve())]
+def _state(model: str) -> str:
+    """This changes when a model's folder does."""
+    files = sorted(path for path in Path(model).iterdir() if path.is_file()) if os.path.isdir(model) else []
+    return str([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])

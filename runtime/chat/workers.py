@@ -14,6 +14,7 @@ from typing import Any
 
 from runtime.chat.asks import Ask, Backend, ChatSettings, Reply
 from runtime.chat.endpoint import EndpointBackend, split_endpoint
+from runtime.chat.weights import model_config
 from runtime.errors import UserError
 from runtime.gpus import choose_engine, require_engine, visible_gpus
 from runtime.progress import waiting
@@ -38,10 +39,8 @@ def deal_gpus(gpus: list[str], processes: int | None, tensor_parallel: int) -> l
 
 def plan_workers(name: str, settings: ChatSettings) -> tuple[str, list[str]]:
     """A local model's engine, and each copy's GPUs. It loads no weights, so it serves as an early check too."""
-    from runtime.engine.models import read_config
-
     # vLLM runs no T5, which the FACTUAL parser is.
-    engine = "transformers" if read_config(name).is_encoder_decoder else engine_for(name, settings)
+    engine = "transformers" if model_config(name).is_encoder_decoder else engine_for(name, settings)
     require_engine(engine)
     return engine, deal_gpus(visible_gpus(), settings.processes, settings.tensor_parallel)
 

@@ -1,0 +1,47 @@
+"""What is known of a model's weights before they load: their precision, and the base that a checkpoint's lie on."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from runtime.chat.endpoint import split_endpoint
+from runtime.errors import UserError
+from runtime.gpus import visible_gpus
+from runtime.identity import checkpoint_run, model_identity
+
+
+def precision_for(name: str) -> str | None:
+    """bf16 for 16-bit weights on a GPU, and otherwise fp32: rounding a run's would undo most of what they learned."""
+    if split_endpoint(name):
+        return None
+    if not visible_gpus() or checkpoint_run(name):
+        return "fp32"
+    config = model_config(name)
+    stored = config.dtype or config.get_text_config().dtype
+    return "bf16" if str(stored).endswith("float16") else "fp32"
+
+
+def model_config(name: str) -> Any:
+    """The configuration of a local model, or of a checkpoint's base."""
+    from runtime.engine.models import read_config  # loads torch
+
+    return read_config(*checkpoint_base(name)) if checkpoint_run(name) else read_config(name)
+
+
+def checkpoint_base(checkpoint: str) -> tuple[str, str | None]:
+    """The model that the checkpoint's run began with, and its commit on the hub."""
+    config, run = checkpoint_run(checkpoint), Path(checkpoint).resolve().parent.parent
+    name, out = config["settings"]["policy"], Path(config["settings"]["out"]).parts
+    # A relative path starts where the run was started, which its --out shows unless the run has moved.
+    start = Path(*run.parts[: -len(out)]) if run.parts[-len(out) :] == out else Path()
+    places = [each for each in (str(start / name), name) if os.path.isdir(each)]
+    began_with = config["experiment"].get("models", {}).get("policy")  # the first release recorded none
+    if began_with == name or not (began_with or places):  # a hub name
+        places = [name]
+    for place in places:
+        if began_with in (None, model_identity(place)):
+            return place, config["experiment"].get("commits", {}).get(name)
+    raise UserError(
+        f"{checkpoint} needs the model that its run began with, but {name} {'has changed' if places else 'is gone'}. "
+        f"Restore it, or give its new folder as settings.policy in {run / 'config.json'}"
+    )

@@ -3,7 +3,8 @@
 Each framework takes `Case`s, a caption with what is known about its image, and gives an `Item` of scores for each.
 A score is kept as a numerator and a denominator, so that it can be summed over a data set. Each stage gathers all its
 questions before it asks a model, which can then answer in batches. A reply that can't be used is counted, and takes no
-part in any score. The prompts are ours, and so is all that the paper leaves open; docs/protocols.md lists it.
+part in any score. If over 5% of a data set is lost in this way, it gets no score. The prompts are ours, and so is all
+that the paper leaves open; docs/protocols.md lists it.
 
 The other metrics are in metrics/, one file each, and `METRICS` at the end of this file registers them.
 """
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any, ClassVar, Literal
 
-from metrics.answers import RULES, match_answer
+from metrics.answers import RULES, match_answer, rules_by_dataset
 from metrics.benchmarks.captions import Case
 from metrics.benchmarks.references import OpenQuestion, Reference, Scoring
 from metrics.commands.evaluation import Evaluation
@@ -109,7 +110,8 @@ def prism(
             details.append({"question": question.question, "gold": gold, "reply": given, "score": score})
             if score == 0:
                 missed.append(f"{question.question} ({gold})")
-        items.append(scored(case, {"accuracy": share(scores)}, replies, missed=missed, details={"questions": details}))
+        ratios = {"accuracy": share(scores)}
+        items.append(scored(case, ratios, replies, missed=missed, details={"questions": details}, parts=len(scores)))
     return items
 
 
@@ -162,7 +164,7 @@ def hallucination(
                 doubted.append(proposition)
         true_of_all = share(list(truth.values()))
         ratios = {"correct": as_one(true_of_all), "correct_pooled": true_of_all}
-        items.append(scored(case, ratios, replies, doubted=doubted, details={"propositions": truth}))
+        items.append(scored(case, ratios, replies, doubted=doubted, details={"propositions": truth}, parts=len(truth)))
     return items
 
 
@@ -271,6 +273,7 @@ class _PrismSettings(ScoreSettings, TextChatSettings):
 
 def _run_prism(s: _PrismSettings, run: Evaluation) -> None:
     cases = run.cases("questions", lambda image: image.questions)
+    run.scoring = rules_by_dataset([case.reference for case in cases], s.scoring)
     items = prism(cases, run.models, s.judge, s.judge_style, s.scoring)
     run.finish(items, PRISM_PROMPTS, judge=s.judge, judge_style=s.judge_style, scoring=s.scoring)
 
@@ -309,7 +312,7 @@ def _run_arena(s: _ArenaSettings, run: Evaluation) -> None:
 
 
 METRICS = [
-    Metric("prism", _PrismSettings, _run_prism, reads_questions=True, revision=1),
+    Metric("prism", _PrismSettings, _run_prism, reads_questions=True, revision=2),
     Metric(
         "hallucination",
         _HallucinationSettings,
@@ -317,7 +320,7 @@ METRICS = [
         cut=cut_propositions,
         trade_off=(Axis("prism", "accuracy"), Axis("hallucination", "correct")),
         beside_caption=("correct",),
-        revision=1,
+        revision=2,
     ),
     Metric("arena", _ArenaSettings, _run_arena, derived={"arena": Derived(("arena/*",), mean, counted_by="arena/*")}),
     resolve_name("metrics.capture.CAPTURE"),

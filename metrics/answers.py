@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 
+from metrics.benchmarks.references import OpenQuestion, Reference
 from runtime.errors import import_extra
 
 RULES = ("relaxed", "anls", "contains", "contains-maths")
@@ -12,6 +14,15 @@ _QUANTITY = re.compile(  # such as "-$1,200.5 billion"
     r"(?P<sign>-?)(?P<currency>[$€£¥₹]?) ?(?P<digits>-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|-?\.\d+)"
     r" ?(?P<unit>%|per ?cent|[$€£¥₹]|°?[^\W\d_]+(?:/[^\W\d_]+)?|°)?"
 )
+
+
+def rules_by_dataset(references: Sequence[Reference], scoring: str | None) -> dict[str, str]:
+    """The rules that each data set's questions need, if `scoring` replaces those of open questions."""
+    rules = defaultdict[str, set[str]](set)
+    for each in references:
+        for question in each.questions:
+            rules[each.dataset].add((scoring or question.scoring) if isinstance(question, OpenQuestion) else "option")
+    return {dataset: ", ".join(sorted(own)) for dataset, own in rules.items()}
 
 
 def match_answer(reply: str, answers: Sequence[str], rule: str) -> float:

@@ -177,5 +177,5 @@ CAPTURE = Metric(
     _run,
     derived={"correctness": Derived(tuple(f"{kind}_precision" for kind in WEIGHTS), mean, "objects_precision")},
     trade_off=(Axis("capture", "coverage"), Axis("capture", "correctness")),
-    revision=1,
+    revision=2,
 )

@@ -135,11 +135,21 @@ def _cut(item: Item, words: int) -> Item:
 class ChairSettings(ScoreSettings):
     """CHAIR and object recall, from COCO's instances and captions files. It needs no model."""
 
+    def data_paths(self) -> list[Path]:
+        """The truth includes what people named, so COCO's captions file is read with the instances beside it."""
+        named = {path.name for path in (*self.data, *self.captions)}
+        instances = [path for path in self.data if "instances" in path.name]
+        beside = [path.with_name(path.name.replace("instances", "captions", 1)) for path in instances]
+        return [*self.data, *(path for path in beside if path.name not in named and path.is_file())]
+
 
 def _run(_: ChairSettings, run: Evaluation) -> None:
     cases = run.cases("COCO instance labels", lambda each: each.objects is not None)
-    run.finish(chair(cases), human_captions=any(case.reference.descriptions for case in cases))
+    described = {case.reference.dataset for case in cases if case.reference.descriptions}
+    for dataset in dict.fromkeys(case.reference.dataset for case in cases):
+        run.scoring[dataset] = "instance labels " + ("and human captions" if dataset in described else "alone")
+    run.finish(chair(cases), human_captions=bool(described))
 
 
 _TRADE_OFF = Axis("chair", "recall"), Axis("chair", "chair_i", lower_is_better=True)
-CHAIR = Metric("chair", ChairSettings, _run, cut=_cut, trade_off=_TRADE_OFF, revision=1)
+CHAIR = Metric("chair", ChairSettings, _run, cut=_cut, trade_off=_TRADE_OFF, revision=2)

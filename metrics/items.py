@@ -1,5 +1,6 @@
 """What a metric says about one caption: a line of items.jsonl."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Mapping, Sequence
@@ -35,6 +36,7 @@ class Item:
     unparsed: list[str] = field(default_factory=list)  # the problem of each reply that couldn't be used
     pairs: list[tuple[float, float]] = field(default_factory=list)  # a judge's scores of a true and a false caption
     details: dict[str, Any] = field(default_factory=dict)
+    parts: int = 0  # its questions or the like, of which an unparsed reply loses one; by default its replies
 
 
 def scored(case: Case, ratios: Mapping[str, tuple[float, float]], replies: Sequence[Reply] = (), **fields: Any) -> Item:
@@ -50,6 +52,11 @@ def scored(case: Case, ratios: Mapping[str, tuple[float, float]], replies: Seque
         unparsed=[reply.problem for reply in replies if reply.problem],
         **fields,
     )
+
+
+def weighted(item: Item, weight: float) -> Item:
+    ratios = {name: (weight * top, weight * bottom) for name, (top, bottom) in item.ratios.items()}
+    return dataclasses.replace(item, ratios=ratios)
 
 
 def share(values: Sequence[float | None]) -> tuple[float, float]:

@@ -41,7 +41,7 @@ class Metric:
     trade_off: tuple[Axis, Axis] | None = None  # coverage and correctness
     unscaled: tuple[str, ...] = ()  # scores that aren't shares, and so aren't shown × 100
     beside_caption: tuple[str, ...] = ()  # the scores that a report gives for each caption; by default the first three
-    revision: int = 0  # raised when a correction changes the scores of the same captions, so that `compare` warns
+    revision: int = 0  # raised when a correction changes the scores of the same captions, which `compare` checks
 
     def scale(self, score: str) -> int:
         return 1 if score in (LENGTH, *self.unscaled) else 100

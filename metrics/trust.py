@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,7 +53,7 @@ def _trust_correctness(references: Sequence[Reference], judge: Any, engine: "_As
             pairs += [] if outcome is None else [(true, false)]
             if outcome is not None and outcome < 1:
                 doubted.append(f"{false_text} ({false:.2f}, false) rated no lower than {true_text} ({true:.2f}, true)")
-        items.append(_item(reference, outcomes, results, pairs=pairs, doubted=doubted))
+        items.append(_item(reference, outcomes, results, pairs=pairs, doubted=doubted, parts=len(reference.pairs)))
     return items
 
 
@@ -186,7 +185,8 @@ def _score_captions(
         groups.append(training.rewards.Group(item, captions, all_queries, derive_seed(example.image.name)))
 
     def or_nan(ask: Any, engine: _AsEngine, items: list[Any]) -> list[Any]:
-        return [training.judges.Verdict(math.nan if why else score) for score, why in engine.known(ask(items))]
+        verdicts = engine.known(ask(items))
+        return [training.rewards.UNSCORED if why else training.judges.Verdict(score) for score, why in verdicts]
 
     reads, views = _AsEngine(models, s.completeness_judge), _AsEngine(models, s.correctness_judge)
     reader = training.judges.ModelCompletenessJudge(reads, s.completeness_style, s.soft_completeness, prompts)
@@ -211,7 +211,8 @@ def _run(s: JudgesSettings, run: Evaluation) -> None:
     for each in run.references:  # a training judge knows the right option by its place alone
         kept = [q for q in each.questions if not isinstance(q, Query) or q.options.count(q.options[q.answer]) == 1]
         run.left_out["questions whose right option is listed twice"] += len(each.questions) - len(kept)
-        each.questions = kept
+        each.questions = [q for q in kept if not (isinstance(q, Query) and q.depends_on_order())]
+        run.left_out["questions whose options can't change places"] += len(kept) - len(each.questions)
     if queried := [each for each in run.references if any(isinstance(query, Query) for query in each.questions)]:
         training.require_gpu(s, s.completeness_judge)
         engine = _AsEngine(run.models, s.completeness_judge)
@@ -235,4 +236,4 @@ _DERIVED = {
     "auc": Derived(("pair_accuracy",), auc, counted_by="pair_accuracy", from_pairs=True),
     "letter_bias": Derived(("letter_edge/*",), _spread, counted_by="accuracy_no_caption"),
 }
-JUDGES = Metric("judges", JudgesSettings, _run, reads_questions=True, derived=_DERIVED)
+JUDGES = Metric("judges", JudgesSettings, _run, reads_questions=True, derived=_DERIVED, revision=1)

@@ -37,12 +37,18 @@ def refusal(*words):
     return str(stop.value)
 
 
+def any_loss():
+    """For arithmetic on a few items, where a single unscored one is far over the limit."""
+    return mock.patch("metrics.results.unscored.MOST_UNSCORED", 1)
+
+
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
 def overall(items, command):
-    return summarise_items(items, METRICS[command].derived)[OVERALL]
+    with any_loss():
+        return summarise_items(items, METRICS[command].derived)[OVERALL]
 
 
 def write(path, content):

@@ -4,14 +4,17 @@ import filecmp
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from metrics.benchmarks.references import Reference, composed, noting, settle
 from runtime.data.images import find_file
 from runtime.data.rows import Row, read_object, read_rows
 from runtime.data.values import parse_text, pick_field
 from runtime.errors import UserError
+
+CAPTIONING = ("prompt", "max_pixels", "max_new_tokens", "temperature")  # the settings that a caption records
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Caption:
     truncated: bool | None = None
     folder: Path = Path()  # where a relative `image` starts
     place: str = ""
+    captioning: dict[str, Any] = field(default_factory=dict, hash=False)  # those of `CAPTIONING` that its row has
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,15 @@ def match_captions(
     ], skipped
 
 
+def captioning_of(captions: Sequence[Caption]) -> dict[str, Any]:
+    """The value of each recorded setting, or a list of its values if the captions differ in it."""
+    record = {}
+    for name in CAPTIONING:
+        if values := sorted({each.captioning[name] for each in captions if name in each.captioning}):
+            record[name] = values if len(values) > 1 else values[0]
+    return record
+
+
 def _report(problems: list[str], bad_rows: list[str] | None) -> None:
     settle(problems, skip_bad_rows=bad_rows is not None)
     if bad_rows is not None:
@@ -142,4 +155,15 @@ def _caption(row: Row, folder: Path) -> Caption:
         fields["truncated"] if isinstance(fields.get("truncated"), bool) else None,
         folder,
         row.place,
+        _captioning(fields.get("captioning") or {}),
     )
+
+
+def _captioning(record: Any) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise UserError(f'"captioning" must be an object, with any of {", ".join(CAPTIONING)}')
+    known = {name: record[name] for name in CAPTIONING if record.get(name) is not None}
+    for name, value in known.items():
+        if not isinstance(value, str if name == "prompt" else int | float):
+            raise UserError(f'"{name}" in "captioning" must be {"text" if name == "prompt" else "a number"}')
+    return known

@@ -27,6 +27,7 @@ def read_benchmarks(
     split: str | None = None,
     with_questions: bool = False,
     skip_bad_rows: bool = False,
+    every_image: bool = False,
 ) -> tuple[list[Reference], Counter[str]]:
     """The images of folders and files, and the count of rows left out by reason. Embedded images go to `unpack_to`.
 
@@ -40,7 +41,9 @@ def read_benchmarks(
         has_images, own_problems = False, list[str]()
         for file in files:
             prefix = f"{_folder_name(file)}/" if are_shards else ""
-            source = Source(file, dataset, unpack_to, image_root, split, with_questions, references, left_out, prefix)
+            source = Source(
+                file, dataset, unpack_to, image_root, split, with_questions, references, left_out, prefix, every_image
+            )
             _read(source)
             has_images |= source.has_images
             own_problems += source.problems

@@ -103,6 +103,7 @@ class Source:
     references: dict[tuple[str, str], Reference]  # these two are shared by the sources that are read together
     left_out: Counter[str]
     prefix: str = ""  # of an embedded image's name, since the shards of different data sets are named alike
+    every_image: bool = False  # only the images are wanted, so a row with several isn't left out
     problems: list[str] = field(default_factory=list)  # of the bad rows
     has_images: bool = False
 

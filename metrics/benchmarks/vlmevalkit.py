@@ -58,20 +58,28 @@ def _add_row(source: Source, row: Row, image: Reference) -> None:
     if row.fields.get("answer") and not row.fields.get("A") and (asks_to_describe or source.dataset == "COCO_VAL"):
         image.descriptions += [parse_text(text, "a description") for text in parse_list(row.fields["answer"])]
     elif source.with_questions:
-        image.questions.append(parse_question(row.fields, image.dataset))
+        image.questions.append(parse_question(row.fields, source))
 
 
 def _take_image(source: Source, row: Row, index: str) -> Reference | str:
     cell = row.fields.pop("image", "")  # so that the rows in memory hold no images
     if not cell and not row.fields.get("image_path"):
         return "rows with no image"
-    if not cell:
-        names = parse_list(parse_text(row.fields["image_path"], "the image"))
-        return source.reference(names[0], row.place) if len(names) == 1 else SEVERAL_IMAGES
-    if cell.startswith("[") and "," in cell:
+    if cell:
+        images = cell.split(",") if cell.startswith("[") else [cell]
+    else:
+        images = parse_list(parse_text(row.fields["image_path"], "the image"))
+    if not images or (len(images) > 1 and not source.every_image):
         return SEVERAL_IMAGES
+    if cell:
+        taken = [source.embedded(_decoded(each), index, row.place) for each in images]
+    else:
+        taken = [source.reference(each, row.place) for each in images]
+    return taken[0]
+
+
+def _decoded(cell: str) -> bytes:
     try:
-        data = base64.b64decode("".join(cell.strip("[]'\"").split()), validate=True)
+        return base64.b64decode("".join(cell.strip("[]'\" ").split()), validate=True)
     except ValueError:
         raise UserError("the image cell isn't base64; a spreadsheet may have cut it, so get the file again") from None
-    return source.embedded(data, index, row.place)

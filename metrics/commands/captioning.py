@@ -8,10 +8,12 @@ from pathlib import Path
 
 import tyro
 
+from metrics.benchmarks.captions import CAPTIONING
 from metrics.benchmarks.reading import require_images
 from metrics.benchmarks.references import Reference
 from metrics.commands.evaluation import opened_data, protect_inputs
 from metrics.commands.settings import DataSettings
+from metrics.results.unscored import MOST_UNSCORED
 from runtime.chat import ChatSettings
 from runtime.chat.asks import Ask
 from runtime.chat.journal import read_journal
@@ -21,7 +23,7 @@ from runtime.errors import UserError
 from runtime.files import path_from, write_lines, writing
 from runtime.seeds import derive_seed
 
-_KEYS = {"image", "caption", "truncated", "model", "format"}  # of a row, beside "sample"
+_KEYS = {"image", "caption", "truncated", "model", "format"}  # of a row, beside "sample" and "captioning"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,7 @@ class CaptionSettings(DataSettings, ChatSettings):
 
     out: Path = tyro.MISSING  # the captions file; the same command resumes
     model: str = ""  # the captioner: a hub name, a folder such as runs/paper/final, or NAME@URL
+    like: Path | None = None  # a training run: take its prompt and pixels and, with no --model, its starting model
     prompt: str = ""  # what the captioner is asked
     max_new_tokens: int = 1024  # a caption is cut off here
     temperature: float = 0.0  # 0 takes the likeliest token
@@ -75,13 +78,14 @@ def caption(s: CaptionSettings) -> None:
         ]
         replies = models.ask(s.model, asks, "Captioning")
     rows, warnings = [], []
+    record = {"captioning": {name: getattr(s, name) for name in CAPTIONING}, "format": ROW_FORMAT}
     for (each, sample), reply in zip(jobs, replies, strict=True):
         if reply.problem:
             warnings.append(f"warning: {each.name!r} has no caption, since {reply.problem}\n")
             continue
         image = each.name if each.embedded else path_from(s.out, each.path)
         row = {"image": image, "caption": reply.text, "truncated": reply.truncated, "model": s.model}
-        rows.append(row | ({"sample": sample} if s.samples > 1 else {}) | {"format": ROW_FORMAT})
+        rows.append(row | ({"sample": sample} if s.samples > 1 else {}) | record)
     if not rows:
         raise UserError(f"No caption was written, since {replies[0].problem}; check --max-new-tokens and --context")
     write_lines(s.out, rows)
@@ -89,6 +93,11 @@ def caption(s: CaptionSettings) -> None:
     for reason, count in left_out.items():
         print(f"Left out {count:,} {reason}.")
     print(f"{len(rows):,} captions in {s.out}; {sum(each.truncated for each in replies):,} reached --max-new-tokens.")
+    if len(warnings) > MOST_UNSCORED * len(jobs):
+        raise UserError(
+            f"{len(warnings):,} of {len(jobs):,} captions are missing, so scores of the rest may be untypical; the "
+            "warnings give the causes, and the same command keeps the captions that it has"
+        )
 
 
 def _refuse_foreign(s: CaptionSettings, journal: Path) -> None:
@@ -103,7 +112,7 @@ def _refuse_foreign(s: CaptionSettings, journal: Path) -> None:
             is_known = row["caption"] in saved if saved else Path(row["model"]) == Path(s.model)
         except (KeyError, RecursionError, TypeError, ValueError):
             return False
-        return is_known and row.keys() - {"sample"} == _KEYS
+        return is_known and row.keys() - {"sample", "captioning"} == _KEYS
 
     with writing(s.out):
         if not (s.out.is_file() and all(map(is_own, s.out.read_bytes().splitlines()))):

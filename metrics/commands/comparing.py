@@ -10,7 +10,7 @@ import tyro
 
 from metrics.commands.settings import Training
 from metrics.metric import Metric
-from metrics.results.compare import compare_results, table
+from metrics.results.compare import compare_results, refuse_shortfalls, table
 from metrics.results.folder import RESULT_FORMAT, read_result
 from metrics.results.intervals import OVERALL
 from metrics.results.matching import match_lengths, matched_table
@@ -29,7 +29,7 @@ class CompareSettings:
 
     results: tyro.conf.Positional[tuple[Path, ...]] = tyro.MISSING  # result folders, or run folders; the baseline first
     out: Path = Path("runs/compare")  # folder for compare.md, compare.json and report.html
-    allow_mismatch: bool = False  # compare despite other judges, data or images, with a warning in every output
+    allow_mismatch: bool = False  # compare despite other judges, data or caption settings, with a warning everywhere
     report_images: int = 50  # images in report.html, for each command
     skip_bad_rows: bool = False  # changes nothing, as results have no bad rows; for scripts that give it to all
 
@@ -52,13 +52,14 @@ def compare(s: CompareSettings, metrics: Sequence[Metric]) -> None:
             "summaries": [_named(summary) for summary in each.summaries],
             "differences": [_named(difference) for difference in each.differences],
             "length_matched": matches,
-            "warnings": each.warnings,
+            "warnings": each.warnings + each.shortfalls,
         }
     write_text(s.out / "compare.json", json.dumps({"format": RESULT_FORMAT} | figures, indent=2, default=vars) + "\n")
     write_text(s.out / "compare.md", "\n".join(each.markdown() for each in tables))
     write_evaluation_report(s.out, comparisons, tables, max(0, s.report_images))
     print("\n\n".join(each.text() for each in tables))
     print(f"Markdown: {s.out / 'compare.md'}\nReport: {s.out / 'report.html'}")
+    refuse_shortfalls([line for each in comparisons for line in each.shortfalls])
 
 
 def compare_runs(folders: Sequence[Path], out: Path, training: Training) -> None:

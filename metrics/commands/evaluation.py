@@ -7,18 +7,18 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from metrics.benchmarks.captions import Case, match_captions, read_captions
+from metrics.benchmarks.captions import Case, captioning_of, match_captions, read_captions
 from metrics.benchmarks.reading import read_benchmarks, require_images
 from metrics.benchmarks.references import Reference
 from metrics.commands.settings import LARGE_JUDGE, DataSettings, ResultSettings, ScoreSettings, Training
 from metrics.items import LENGTH, Item
 from metrics.metric import Metric
-from metrics.results.compare import comparison, table
+from metrics.results.compare import comparison, refuse_shortfalls, table
 from metrics.results.folder import RESULT_FORMAT, Result, write_result
 from metrics.results.report import write_evaluation_report, write_thumbnails
 from runtime.chat import ChatSettings
@@ -43,6 +43,8 @@ class Evaluation:
     left_out: Counter[str]  # by reason
     load_training: Callable[[], Training]
     name: str | None  # of the result
+    captioning: dict[str, Any] = field(default_factory=dict)  # as in `Result`
+    scoring: dict[str, str] = field(default_factory=dict)
 
     def cases(self, needs: str = "", has: Callable[[Reference], object] = bool, pixels: bool = False) -> list[Case]:
         """The captions whose image `has` what the metric `needs`. Every data set must have some."""
@@ -67,6 +69,7 @@ class Evaluation:
         if pixels:
             readable = set(self.readable([case.reference for case in usable]))
             usable = [case for case in usable if case.reference in readable]
+        self.captioning = captioning_of([case.caption for case in usable])
         return usable
 
     def readable(self, references: list[Reference]) -> list[Reference]:
@@ -88,6 +91,7 @@ class Evaluation:
         name = self.name or " and ".join(value for key, value in judge.items() if key.endswith("_judge"))
         data = digest_references(self.references)
         result = Result(s.out, self.metric, name, with_digests(judge), data, items, dict(+self.left_out))
+        result = replace(result, captioning=self.captioning, scoring=self.scoring)
         with writing(s.out):
             write_result(result)
         write_thumbnails(result, self.references, s.report_images)
@@ -95,6 +99,7 @@ class Evaluation:
         figures = table(alone)
         write_evaluation_report(s.out, [alone], [figures], s.report_images)
         print(f"{figures.text()}\nReport: {s.out / 'report.html'}")
+        refuse_shortfalls(alone.shortfalls)
 
 
 def evaluate(metric: Metric, s: ResultSettings, load_training: Callable[[], Training]) -> None:
@@ -102,7 +107,7 @@ def evaluate(metric: Metric, s: ResultSettings, load_training: Callable[[], Trai
         raise UserError(
             f"{s.out} holds a training run, a model, a study or a comparison; give --out a folder of its own"
         )
-    protect_inputs([*s.data, *getattr(s, "captions", ())], [s.out / name for name in _OUTPUTS])
+    protect_inputs([*s.data_paths(), *getattr(s, "captions", ())], [s.out / name for name in _OUTPUTS])
     read_record(s.out / "summary.json", format=RESULT_FORMAT, command=metric.name)
     refuse_foreign(s.out / "items.jsonl", r'^\{"dataset": .*"image": .*"ratios": ')
     refuse_foreign(s.out / "report.html", REPORT)
@@ -127,7 +132,7 @@ def opened_data(s: DataSettings, folder: Path, questions: bool) -> Iterator[tupl
     """Embedded images go to `folder`. Its name is fixed, so that what a kill leaves behind goes with the next run."""
     try:
         yield read_benchmarks(
-            s.data,
+            s.data_paths(),
             folder,
             image_root=s.image_root,
             split=s.split,

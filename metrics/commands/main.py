@@ -35,8 +35,9 @@ def run_command(metrics: Sequence[Metric], load_training: Callable[[], Training]
     sys.argv[:2] = [f"{sys.argv[0]} {command}"]
     s = parse_flags(lambda preset, _: _defaults(commands[command], preset, load_training), commands[command].__doc__)
     if command == "caption":
+        s = _as_trained(s, load_training)
         load_training().require_gpu(s, s.model)
-        caption(_as_trained(s, load_training))
+        caption(s)
     elif command == "compare" and any(map(is_run, s.results)):
         if len(s.results) < 2:
             raise UserError("Give two or more run folders, the baseline first")
@@ -52,11 +53,13 @@ def run_command(metrics: Sequence[Metric], load_training: Callable[[], Training]
 
 
 def _as_trained(s: CaptionSettings, load_training: Callable[[], Training]) -> CaptionSettings:
-    """For a model in a run folder, read the flags again, over that run's prompt and pixel limit."""
-    if not (run := run_of(s.model)):
+    """With --like, or for a model in a run folder, read the flags again, over that run's prompt and pixel limit."""
+    if not (run := s.like or run_of(s.model)):
         return s
     recorded = read_config(run)["settings"]
     trained = {name: recorded[name] for name in ("prompt", "max_pixels")}
+    if s.like:
+        trained["model"] = recorded["policy"]
     defaults = dataclasses.replace(_defaults(CaptionSettings, s.preset, load_training), **trained)
     s = parse_flags(lambda *_: defaults, "")
     if taken := [

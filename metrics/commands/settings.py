@@ -35,6 +35,10 @@ class DataSettings(Checked):
             if getattr(self, name, None) == ():
                 raise UserError(f"--{name} needs at least one path")
 
+    def data_paths(self) -> list[Path]:
+        """All that is read as `data`. A metric may add the files that belong with those named."""
+        return list(self.data)
+
 
 @dataclass(frozen=True)
 class TextChatSettings(ChatSettings):

@@ -10,10 +10,17 @@ from metrics.items import LENGTH
 from metrics.metric import Metric
 from metrics.results.folder import Result, summarise_items
 from metrics.results.intervals import OVERALL, Estimate, paired_difference
+from metrics.results.unscored import shortfalls
 from runtime.errors import UserError
 from runtime.report.tables import Table
+from runtime.settings import flag
 
 FEW_IMAGES = 30
+
+_STARS = (
+    "Differences are paired, and need six images for an interval. A star marks one whose interval excludes 0, "
+    "as noise does at most one time in twenty."
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Comparison:
     summaries: list[dict[str, dict[str, Any]]]
     differences: list[dict[str, dict[str, Estimate]]]  # of each later result from the first
     warnings: list[str]
+    shortfalls: list[str]  # of results that lack a score, since too much went unscored
 
 
 def compare_results(results: Sequence[Result], allow_mismatch: bool = False) -> list[Comparison]:
@@ -36,17 +44,11 @@ def compare_results(results: Sequence[Result], allow_mismatch: bool = False) -> 
 
 
 def comparison(results: Sequence[Result], allow_mismatch: bool = False) -> Comparison:
-    """Refuses results whose judges, data or images differ. If allowed, it uses the common images, and warns."""
+    """Refuses results that weren't made alike. If allowed, it uses the common images, and warns."""
     images = [{(item.dataset, item.image) for item in result.items} for result in results]
     common = set.intersection(*images)
-    first, warnings = results[0], []
+    first, warnings = results[0], _mismatches(results)
     for result, own in zip(results, images, strict=True):
-        both = f"{first.folder} and {result.folder}"
-        for key in sorted(first.judge.keys() | result.judge.keys()):
-            if (ours := first.judge.get(key)) != (theirs := result.judge.get(key)):
-                warnings.append(f"{both} were judged differently: {key} is {ours!r} and {theirs!r}")
-        if result.data != first.data:
-            warnings.append(f"{both} were scored on different data")
         if own != common:
             warnings.append(f"{result.folder} has {len(own):,} images, and the results have {len(common):,} in common")
     if not common:
@@ -54,13 +56,6 @@ def comparison(results: Sequence[Result], allow_mismatch: bool = False) -> Compa
     if warnings and not allow_mismatch:
         raise UserError("\n".join([*warnings, "To compare them anyway, on their common images, add --allow-mismatch"]))
 
-    least = min(result.revisions_behind for result in results)
-    warnings += [
-        f"{result.folder} was scored before a correction to the rules of `{first.metric.name}`, which alone may cause "
-        "a difference; run its command again"
-        for result in results
-        if result.revisions_behind > least
-    ]
     names = Counter(result.name for result in results)
     kept = [
         dataclasses.replace(
@@ -79,7 +74,42 @@ def comparison(results: Sequence[Result], allow_mismatch: bool = False) -> Compa
         for result, count in zip(kept, unparsed, strict=True)
         if count != unparsed[0]
     ]
-    return Comparison(first.metric, kept, summaries, differences, warnings)
+    lacking = [line for each in kept for line in shortfalls(str(each.folder), each.items, first.metric.derived)]
+    return Comparison(first.metric, kept, summaries, differences, warnings, lacking)
+
+
+def refuse_shortfalls(lines: Sequence[str]) -> None:
+    """For the end of a command, when all is written."""
+    if lines:
+        remedy = (
+            "The replies are kept. A result's summary.json counts its empty captions, and its unparsed replies by cause"
+        )
+        raise UserError("\n".join([*lines, remedy]))
+
+
+def _mismatches(results: Sequence[Result]) -> list[str]:
+    """What could cause a difference, other than the captioner."""
+    first, latest = results[0], min(results, key=lambda result: result.revisions_behind)
+    problems, recorded = [], dict[str, Result]()  # the first result that records each setting of its captions
+    for result in results:
+        both = f"{first.folder} and {result.folder}"
+        for key in sorted(first.judge.keys() | result.judge.keys()):
+            if (ours := first.judge.get(key)) != (theirs := result.judge.get(key)):
+                problems.append(f"{both} were judged differently: {key} is {ours!r} and {theirs!r}")
+        if result.data != first.data:
+            problems.append(f"{both} were scored on different data")
+        for key, theirs in result.captioning.items():
+            other = recorded.setdefault(key, result)
+            if (ours := other.captioning[key]) != theirs:
+                pair = f"{other.folder} and {result.folder}"
+                problems.append(f"{pair} were captioned differently: {flag(key)} is {ours!r} and {theirs!r}")
+        if result.revisions_behind > latest.revisions_behind:
+            old, new = (first.metric.revision - each.revisions_behind for each in (result, latest))
+            problems.append(
+                f"{result.folder} was scored under revision {old} of `{first.metric.name}`, and {latest.folder} under "
+                f"revision {new}; run the older one's command again, which reuses its saved replies"
+            )
+    return problems
 
 
 def table(comparison: Comparison) -> Table:
@@ -98,22 +128,26 @@ def table(comparison: Comparison) -> Table:
         ]
         lines.append(["images", *(f"{each['images']:,}" for each in own), *blank])
         lines.append(["unparsed", *(f"{each['unparsed']:,} of {each['replies']:,}" for each in own), *blank])
+        if any(dataset in result.scoring for result in results):
+            lines.append(["scoring", *(result.scoring.get(dataset, "-") for result in results), *blank])
         for key in ("empty_captions", "truncated_captions"):
             if any(each[key] for each in own):
                 lines.append([key, *("-" if each[key] is None else f"{each[key]:,}" for each in own), *blank])
         rows += [["" if i else dataset or "mean", *line] for i, line in enumerate(lines)]
 
-    notes = ["Shares are × 100, length is in words, and brackets hold 95% intervals from a bootstrap over images."]
-    notes += ["Differences are paired; a star marks one whose interval excludes 0."] * bool(comparison.differences)
+    notes = ["Shares are × 100, length is in words, and brackets hold 95% intervals over images."]
+    notes += [_STARS] * bool(comparison.differences)
     sizes = [size for each in summaries for own in each.values() for size in own["scored_images"].items()]
-    sizes += [(name, d.images) for each in comparison.differences for own in each.values() for name, d in own.items()]
     if few := dict.fromkeys(name for name, images in sizes if 0 < images < FEW_IMAGES):
         which = "" if few.keys() == dict(sizes).keys() else f" of {', '.join(few)}"
-        notes.append(f"With under {FEW_IMAGES} scored images, the intervals{which} are too narrow to rely on.")
+        notes.append(f"With under {FEW_IMAGES} scored images, a result's own intervals{which} are too narrow.")
     for result, summary in zip(results, summaries, strict=True):
         notes += [f"{result.name}: left out {count:,} {reason}." for reason, count in result.left_out.items()]
+        if not result.captioning and any(each.captioning for each in results):
+            notes.append(f"{result.name}: its captions don't record their prompt, pixels, token limit or temperature.")
         reasons = summary[OVERALL]["unparsed_reasons"]
         notes += [f"{result.name}: {count:,} not scored, since {reason}." for reason, count in reasons.items()]
+    notes += [f"{line}." for line in comparison.shortfalls]
     return Table(comparison.metric.name, rows, notes + [f"Warning: {warning}." for warning in comparison.warnings])
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,8 @@ class Result:
     items: list[Item]
     left_out: dict[str, int]  # by reason
     revisions_behind: int = 0  # of its metric's rules, if older code wrote it
+    captioning: dict[str, Any] = field(default_factory=dict)  # how the captions were written, if their file says
+    scoring: dict[str, str] = field(default_factory=dict)  # each data set's rule, where the metric has several
 
     def thumbnail(self, item: Item) -> Path:
         return self.folder / "pictures" / f"{_image_key(item)}.jpg"
@@ -64,6 +66,7 @@ def write_result(result: Result) -> None:
     datasets = summarise_items(result.items, result.metric.derived)
     head = {"format": RESULT_FORMAT, "command": result.metric.name, "name": result.name}
     tail = {"left_out": result.left_out, "judge": result.judge, "data": result.data, "revision": result.metric.revision}
+    tail |= {"captioning": result.captioning, "scoring": result.scoring}
     summary = head | datasets.pop(OVERALL) | tail | {"datasets": datasets}
     (result.folder / "summary.json").unlink(missing_ok=True)  # so that it never stands beside another run's items
     write_lines(result.folder / "items.jsonl", [vars(item) for item in result.items])
@@ -88,7 +91,8 @@ def read_result(path: Path, metrics: Sequence[Metric]) -> Result:
         metric = {each.name: each for each in metrics}.get(command, Metric(command))
         judge, left_out = dict(summary["judge"]), dict(summary["left_out"])
         behind = metric.revision - summary.get("revision", 0)
-        return Result(folder, metric, name, judge, summary["data"], items, left_out, behind)
+        captioning, scoring = dict(summary.get("captioning", {})), dict(summary.get("scoring", {}))
+        return Result(folder, metric, name, judge, summary["data"], items, left_out, behind, captioning, scoring)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder}: can't read this result ({error}); run its evaluation again") from None
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from metrics.items import LENGTH, Item, count_words
+from metrics.items import LENGTH, Item, count_words, weighted
 from metrics.results.compare import FEW_IMAGES, Comparison, difference_cell, figures_cell
 from metrics.results.folder import Result
 from metrics.results.intervals import OVERALL, Estimate, estimate, paired_difference
@@ -42,9 +42,9 @@ class Matched:
 
 
 def match_lengths(comparison: Comparison) -> list[Matched]:
-    """For each result after the first. Results that aren't about captions give nothing."""
+    """For each result after the first. Results that aren't about captions, or that lack a score, give nothing."""
     first, *others = comparison.results
-    if all(item.caption is None for item in first.items):
+    if comparison.shortfalls or all(item.caption is None for item in first.items):
         return []
     return [_match(first, *each) for each in zip(others, comparison.differences, strict=True)]
 
@@ -99,18 +99,18 @@ def _match(first: Result, other: Result, unmatched: dict[str, dict[str, Estimate
 
 
 def _pairs(first: Result, other: Result) -> Iterator[list[tuple[Item, float]]]:
-    """Pairs of weighted captions. An image's samples are taken in turn, and each one's weights add up to 1."""
+    """Pairs of weighted captions. An image's samples are taken in turn, and those of a side keep equal weights."""
     samples = defaultdict[tuple[str, str], tuple[list[Item], list[Item]]](lambda: ([], []))
     for side, result in enumerate((first, other)):
         for item in result.items:
             samples[item.dataset, item.image][side].append(item)
+    scale = len(first.items) / len(other.items)  # changes no score, but lets the two sides' captions be swapped
     for ours, theirs in samples.values():
         turns = math.lcm(n := len(ours), m := len(theirs))
-        yield from ([(ours[i % n], n / turns), (theirs[i % m], m / turns)] for i in range(turns))
+        yield from ([(ours[i % n], n / turns), (theirs[i % m], scale * m / turns)] for i in range(turns))
 
 
 def _pooled(dataset: str, item: Item, weight: float = 1) -> Item:
     if item.dataset == dataset and weight == 1:
         return item
-    ratios = {name: (weight * top, weight * bottom) for name, (top, bottom) in item.ratios.items()}
-    return dataclasses.replace(item, dataset=dataset, ratios=ratios)
+    return dataclasses.replace(weighted(item, weight), dataset=dataset)

@@ -46,7 +46,8 @@ def write_evaluation_report(
         sections={f"{len(cards):,} of {len(images):,} images": cards},
         settings={
             f"{each.metric.name} {key}": value for each in comparisons for key, value in each.results[0].judge.items()
-        },
+        }
+        | {f"{each.name} {key}": value for each in results for key, value in each.captioning.items()},
     )
 
 

@@ -11,14 +11,14 @@ import numpy as np
 
 from metrics.results.folder import RESULT_FORMAT
 from metrics.results.runs import Arm, differences
-from metrics.results.seeds import as_cell, over_seeds
+from metrics.results.seeds import LEAST_SEEDS, as_cell, over_seeds
 from runtime.files import write_bytes, write_text
 from runtime.report.page import as_png, new_figure, write_page
 from runtime.report.tables import Table
 
 # The settings that change what a score means. The reward depends on all of them.
 _JUDGING = ("judge_prompts", "judge_context", "custom_judges", "sub_captions")
-_RATING = ("judge_threshold", "error_cost")
+_RATING = ("judge_threshold", "error_cost", "revision")
 _DEFINED_BY: dict[str, tuple[str, ...]] = {
     "completeness": ("completeness_judge", "completeness_style", "soft_completeness", *_JUDGING),
     "correctness": ("correctness_judge", "correctness_style", "max_sub_captions", *_RATING, *_JUDGING),
@@ -109,9 +109,9 @@ def _warnings(arms: Sequence[Arm]) -> list[str]:
     for key in ("reward", "completeness", "correctness"):
         if names := [name for name in _obstacles(arms, key) if name != "val_data"]:
             warnings.append(f"{key} can't be compared between runs that differ in {', '.join(names)}")
-    if single := [arm.name for arm in arms if len(arm.runs) == 1]:
-        who = "each run" if len(single) == len(arms) else "; ".join(single)
-        warnings.append(f"{who} has one seed, so there is no interval, and a difference may be chance")
+    if few := [arm.name for arm in arms if len(arm.runs) < LEAST_SEEDS]:
+        who = "each run" if len(few) == len(arms) else "; ".join(few)
+        warnings.append(f"{who} has under {LEAST_SEEDS} seeds, so there is no interval, and a difference may be chance")
     first_seeds = {run.seed for run in arms[0].runs}
     first_end = max(arms[0].steps("validation", "reward"), default=0)
     for arm in arms:

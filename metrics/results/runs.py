@@ -47,10 +47,12 @@ def is_run(folder: Path) -> bool:
 
 
 def run_of(model: str) -> Path | None:
-    """The run folder that holds this model, as its final/ or in its exports/."""
+    """The run folder that holds this model, as its final/, best/ or adapter/, or in its exports/ or checkpoints/."""
     folder = Path(os.path.realpath(model))
-    run = folder.parent if folder.name == "final" else folder.parent.parent if folder.parent.name == "exports" else None
-    return run if run and os.path.isdir(model) and is_run(run) else None
+    if folder.parent.name in ("exports", "checkpoints"):
+        folder = folder.parent
+    is_export = folder.name in ("final", "best", "adapter", "exports", "checkpoints")
+    return folder.parent if is_export and os.path.isdir(model) and is_run(folder.parent) else None
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -71,8 +73,13 @@ def read_run(folder: Path, defaults: dict[str, Any]) -> TrainingRun:
     contents = experiment.pop("models", {}) | {name: experiment.get(name) for name in ("data", "val_data")}
     experiment |= {name: flags[name] for name in ("data", "val_data", "steps")}
     experiment["epochs"] = None if flags["steps"] else flags["epochs"]
+    experiment.pop("subset_seed", None)  # it is 0, or in an older run follows the seed
+    commits = experiment.pop("commits", {})
 
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {"revision": config.get("revision", 0)}
+    for name in ("policy", "completeness_judge", "correctness_judge"):
+        if commit := commits.get(flags[name]):
+            settings[f"{name}.commit"] = commit
     for name, value in (defaults | experiment).items():
         if isinstance(value, dict):
             entries = defaults.get(name, {}) | value
@@ -100,6 +107,8 @@ def differences(runs: Sequence[TrainingRun]) -> dict[str, list[str]]:
     differing = {}
     for name in sorted({name for run in runs for name in run.settings}):
         values = [run.settings.get(name) for run in runs]
+        if name.endswith(".commit") and (None in values or name.partition(".")[0] in differing):
+            continue  # an older run didn't record it, or the models differ anyway
         contents: list[Any] = [run.contents[name] for run in runs if name in run.contents]
         keys = contents if len(contents) == len(runs) else values
         if any(key != keys[0] for key in keys):

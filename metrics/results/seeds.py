@@ -5,20 +5,24 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from metrics.results.intervals import sign_flip_interval
 from runtime.errors import import_extra
+
+LEAST_SEEDS = 3  # for an interval; two agree by chance too often, where runs either learn or collapse
 
 
 def over_seeds(values: ArrayLike, shared: float = 0) -> list[float]:
-    """The mean, and then the ends of Student's 95% interval, which needs two seeds.
+    """The mean, and then the ends of Student's 95% interval. From six seeds, that spans the exact test's too.
 
     `shared` is the half-width of an error that all seeds have in common, such as the choice of test images.
     """
     values = np.asarray(values)
     mean, n = float(values.mean()), len(values)
-    if n < 2:
+    if n < LEAST_SEEDS:
         return [mean]
     half = float(np.hypot(shared, import_extra("scipy.stats").t.ppf(0.975, n - 1) * values.std(ddof=1) / n**0.5))
-    return [mean, mean - half, mean + half]
+    ends = [mean - half, mean + half, *filter(np.isfinite, sign_flip_interval(values))]
+    return [mean, min(ends), max(ends)]
 
 
 def as_cell(figures: Sequence[float], digits: int, sign: str = "+") -> str:

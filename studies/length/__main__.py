@@ -10,6 +10,7 @@ from pathlib import Path
 
 from metrics.benchmarks.captions import Caption, Case
 from metrics.commands.evaluation import digest_references
+from metrics.results.compare import refuse_shortfalls
 from metrics.results.folder import Result, write_result
 from runtime.cluster import Cluster
 from runtime.cluster.launch import WARNED, is_first_process, launch, was_warned
@@ -131,7 +132,9 @@ def main() -> None:
             if under_launcher:  # whose other ranks hold their GPUs, and whose variables would mislead the judges' vLLM
                 print("Training is done. To score it, run the same command without the launcher.")
             else:
-                print(write_report(s.out, evaluate(s, way), s.preset))
+                outcome = evaluate(s, way)
+                print(write_report(s.out, outcome, s.preset))
+                refuse_shortfalls(outcome.shortfalls())
 
 
 if __name__ == "__main__":

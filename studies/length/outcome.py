@@ -9,6 +9,7 @@ from metrics.halfscore import HALFSCORE
 from metrics.items import Item
 from metrics.metric import Metric
 from metrics.results.intervals import OVERALL, Estimate, estimate
+from metrics.results.unscored import shortfalls, withheld
 from studies.length.corpus import Corpus
 from studies.length.ways import Scores
 
@@ -34,12 +35,22 @@ class Outcome:
         """Each seed's caption of an image counts as a sample of it."""
         return [item for own in self.by_seed(arm, metric) for item in own]
 
+    def shortfalls(self) -> list[str]:
+        return [
+            line
+            for (source, view, seed), metrics in self.scores.items()
+            for metric, items in metrics.items()
+            for line in shortfalls(f"seed-{seed}/{source}/{view}/{metric}", items, METRICS[metric].derived)
+        ]
+
     def mentioning(self, arms: Sequence[Arm], *kinds: str) -> dict[Arm, list[Item]]:
         """CAPTURE's items for the images on which the captions of all `arms` have a concept of each of the `kinds`."""
         items = {arm: self.pooled(arm, "capture") for arm in arms}
         kept = set.intersection(
             *({(i.image, i.sample) for i in own if all(map(i.details.get, kinds))} for own in items.values())
         )
+        if any(withheld(own, CAPTURE.derived) for own in items.values()):  # the choice would hide what went unscored
+            kept = set()
         return {arm: [item for item in own if (item.image, item.sample) in kept] for arm, own in items.items()}
 
 

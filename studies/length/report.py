@@ -60,7 +60,7 @@ def write_report(out: Path, outcome: Outcome, preset: str) -> str:
         *(f"Left out {count:,} {reason}." for reason, count in corpus.left_out.items()),
     ]
     if len(corpus.test) < FEW_IMAGES:
-        lead.append(f"With under {FEW_IMAGES} test images, the intervals are too narrow to rely on.")
+        lead.append(f"With under {FEW_IMAGES} test images, the intervals of Table 3 are too narrow.")
     summary = {
         "format": STUDY_FORMAT,
         "preset": preset,
@@ -137,17 +137,19 @@ def _effects(outcome: Outcome) -> Table:
             pairs = zip(*(outcome.by_seed(arm, metric) for arm in arms), strict=True)
             seeds = [difference(*pair)[OVERALL] for pair in pairs] if len(outcome.corpora) > 1 else [pooled]
             rows[-1] += [_effect([each[key] for each in seeds], pooled[key]) for key in _MEASURES[metric].values()]
-    note = "On all images that a metric scored in both arms. The 95% intervals are from a paired bootstrap over images"
+    note = "On all images that a metric scored in both arms. The 95% intervals are paired over images"
     note += ", and Student's over seeds, added in quadrature." if len(outcome.corpora) > 1 else ", for one seed."
-    return Table("Effects", rows, [note])
+    return Table("Effects", rows, [f"{note} They need six images, and one seed or at least three."])
 
 
 def _effect(seeds: list[Estimate], pooled: Estimate) -> str:
     values = [100 * each.value for each in seeds if each.value is not None]
-    if len(seeds) == 1:
+    if len(values) < len(seeds):
+        return "-"
+    if len(seeds) == 1 or not pooled.interval:
         return difference_cell(pooled, 100)
-    low, high = pooled.interval or (0, 0)
-    return with_interval(values, shared=100 * (high - low) / 2) if len(values) == len(seeds) else "-"
+    low, high = pooled.interval
+    return with_interval(values, shared=100 * (high - low) / 2)
 
 
 def _sentences(outcome: Outcome) -> Table:

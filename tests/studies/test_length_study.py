@@ -107,7 +107,7 @@ def test_the_tables_take_the_papers_subsets(tmp_path):
 
     The synthetic model's constrained captions end in a false sentence.
     """
-    names = [f"some-{i}" for i in range(5)]
+    names = [f"some-{i}" for i in range(8)]
 
     def text(source, view, name):
         scene = world.scene(name)
@@ -117,29 +117,36 @@ def test_the_tables_take_the_papers_subsets(tmp_path):
         whole = drawn.short_caption(scene) if source == "short" else drawn.long_caption(scene)
         return whole + " Nonsense." * ((source, view) == ("synthetic", "constrained"))
 
-    keys = [(source, view, seed) for source in SOURCES for view in VIEWS for seed in (0, 1)]
+    keys = [(source, view, seed) for source in SOURCES for view in VIEWS for seed in range(3)]
     groups = [[scene_case(text(source, view, name), name, str(seed)) for name in names] for source, view, seed in keys]
     test = [each.reference for each in groups[0]]
     corpus = Corpus([test[0].path], {source: [test[0].descriptions[0]] for source in SOURCES}, test, {})
     scores = dict(zip(keys, drawn.DrawnWay(None).score(groups)[0], strict=True))
     scores["long", "constrained", 0]["capture"][2].details["relations"] = []
-    write_report(tmp_path, Outcome("Label.", [corpus] * 2, scores), "drawn")
+    write_report(tmp_path, Outcome("Label.", [corpus] * 3, scores), "drawn")
 
     tables = (tmp_path / "results.md").read_text().split("## ")[1:]
     first, second, third, effects, _ = (
         [line[2:-2].split(" | ")[1:] for line in each.splitlines() if " | " in line][1:] for each in tables
     )
-    assert "on the 7 pairs" in tables[0] and "on the 8 pairs" in tables[1]
-    assert first[0][4] == "100.0" and third[0][2].startswith("80.0 [") and third[0][6:] == ["8", "10"]
+    assert "on the 20 pairs" in tables[0] and "on the 21 pairs" in tables[1]
+    assert first[0][4] == "100.0" and third[0][2].startswith("87.5 [") and third[0][6:] == ["21", "24"]
     assert first[1][:10] == ["100.0"] * 10 and [row[1] == "100.0" for row in second] == [True, True, False, True]
     assert [row[-1] for row in effects] == [f"{x:+.1f} [{x:+.1f}, {x:+.1f}]" for x in (0, -100, 0, 100)]
-    # Both seeds wrote these captions, so all the doubt is in the choice of scenes.
+    # All seeds wrote these captions, so all the doubt is in the choice of scenes.
     value, low, high = map(float, re.findall(r"[-+][\d.]+", effects[0][1]))
     assert low < value - 1 and high > value + 1 and "couldn't even out" not in tables[0]
 
-    for seed in (0, 1):
+    for seed in range(3):
         scores["synthetic", "constrained", seed] = scores["short", "constrained", seed]
-    assert "couldn't even out" in write_report(tmp_path, Outcome("Label.", [corpus] * 2, scores), "drawn")
+    assert "couldn't even out" in write_report(tmp_path, Outcome("Label.", [corpus] * 3, scores), "drawn")
+
+    items = scores["long", "constrained", 0]["capture"]
+    for i in (4, 5):
+        items[i] = dataclasses.replace(items[i], ratios=dict.fromkeys(items[i].ratios, (0, 0)), unparsed=["cut off"])
+    outcome = Outcome("Label.", [corpus] * 3, scores)
+    assert "CAPTURE on the 0 pairs" in write_report(tmp_path, outcome, "drawn")
+    assert [line.partition(" has no ")[0] for line in outcome.shortfalls()] == ["seed-0/long/constrained/capture"]
 
 
 def test_a_stage_lets_go_of_its_model(parts, cluster, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from metrics.commands.settings import SMALL_READER
 from runtime.files import read_lines
 from runtime.report.page import draw_cross, mark
 from runtime.run.report import write_training_report
-from tests.evaluation import Endpoint, coco, encoded, paint, refusal, run, summary, tsv, write, write_wordnet
+from tests.evaluation import Endpoint, any_loss, coco, encoded, paint, refusal, run, summary, tsv, write, write_wordnet
 
 COLOURS = ("red", "blue")
 HOSTILE = '<script>alert(1)</script><img src="http://127.0.0.1/x"> {{ 7 * 7 }}'
@@ -109,10 +109,9 @@ def test_from_benchmark_tables_to_a_comparison(tmp_path, capsys):
     assert not list(tmp_path.rglob("*unpacked"))
 
     capsys.readouterr()
-    run(
-        "compare", *sorted(tmp_path.glob("*/prism")), *sorted(tmp_path.glob("*/hallucination")), "--out", tmp_path / "c"
-    )
-    assert re.search(r"mean +accuracy +25.0 .* 100.0 .* \+75.0 \[\+50.0, \+100.0\] \*", capsys.readouterr().out)
+    results = [*sorted(tmp_path.glob("*/prism")), *sorted(tmp_path.glob("*/hallucination"))]
+    run("compare", *results, "--allow-mismatch", "--out", tmp_path / "c")  # as the prompts differ
+    assert re.search(r"mean +accuracy +25.0 .* 100.0 .* \+75.0\n", capsys.readouterr().out)
     assert "| mean | accuracy | 25.0 [0.0, 50.0] n=3 |" in (tmp_path / "c" / "compare.md").read_text()
     assert (
         json.loads((tmp_path / "c" / "compare.json").read_text())["prism"]["differences"][0]["accuracy"]["value"]
@@ -177,6 +176,7 @@ def test_capture_and_halfscore(models, tmp_path):
     assert summary(tmp_path / "half")["halfscore"] == pytest.approx(2 / 3)
 
 
+@any_loss()
 def test_judges_on_pairs(images, tmp_path):
     rows = [("red", "g5", "g1"), ("red", "g3", "g3"), ("blue", "g2", "g4"), ("blue", "g5", "gx")]
     data = write(images / "pairs.jsonl", [{"image": f"{c}.png", "kind": c, "true": t, "false": f} for c, t, f in rows])
@@ -194,10 +194,12 @@ def test_judges_on_a_training_file(tmp_path):
         return re.search(rf"([A-D])\. {stated[1]}", text)[1] if stated else "B"
 
     query = {"question": "Which?", "options": ["ant", "bee", "cow", "doe"], "answer": "C"}
-    data = write(tmp_path / "train.jsonl", [{"image": "a.png", "queries": [query]}])
+    fixed = query | {"options": ["ant", "bee", "Both A and B"]}
+    data = write(tmp_path / "train.jsonl", [{"image": "a.png", "queries": [query, fixed]}])
     with Endpoint(script) as server:
         run("judges", "--completeness-judge", server.model, "--data", data, "--out", tmp_path / "out")
     result = summary(tmp_path / "out")
+    assert result["left_out"] == {"questions whose options can't change places": 1}
     assert [result[key] for key in ("accuracy_stated", "accuracy_no_caption", "chance", "letter_bias")] == [
         1,
         0.25,
@@ -273,10 +275,12 @@ def test_no_command_writes_over_its_input(images, tmp_path):
     assert {path: path.read_bytes() for path in before} == before
 
 
+@any_loss()
 def test_compare_sees_the_context_and_the_constraint_and_no_file_holds_the_key(images, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("OPENAI_API_KEY", key := "sk-test-0123456789")
     files = ["--data", images, "--captions", captions(tmp_path / "c.jsonl", "A wall.", "A sky.")]
     with Endpoint(lambda _, colour: {"red": "No", "blue": 400}.get(colour, {"propositions": [key]})) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.model.partition("@")[2])
         for name, flags in (("a", []), ("b", ["--context", 4096, "--no-constrain"])):
             run("hallucination", *files, "--judge", server.model, "--out", tmp_path / name, *flags)
     command = ["compare", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "both"]

@@ -58,15 +58,15 @@ def test_an_evaluation_keeps_a_file_that_is_not_its_own(chair, name, tmp_path):
     assert path.read_text() == '{"format": 1}'
 
 
-def test_compare_warns_of_a_result_from_before_a_correction(chair, tmp_path, capsys):
-    old, new = tmp_path / "old", tmp_path / "new"
-    for out in (old, new):
-        run(*chair, out)
+def test_compare_refuses_a_result_from_before_a_correction(chair, tmp_path):
+    old, new, out = tmp_path / "old", tmp_path / "new", ["--out", tmp_path / "compared"]
+    for folder in (old, new):
+        run(*chair, folder)
     write(old / "summary.json", {key: value for key, value in summary(old).items() if key != "revision"})
-    for pair, warnings in [((old, new), 1), ((new, old), 1), ((old, old), 0), ((new, new), 0)]:
-        run("compare", *pair, "--out", tmp_path / "compared")
-        printed = capsys.readouterr().out
-        assert printed.count("before a correction") == printed.count(f"{old} was scored before") == warnings
+    for pair in ((old, new), (new, old)):
+        assert f"{old} was scored under revision 0 of `chair`" in refusal("compare", *pair, *out)
+        run("compare", *pair, *out, "--allow-mismatch")
+    run("compare", old, old, *out)
 
 
 def test_commands_keep_out_of_each_others_folders_and_rerun_in_their_own(chair, tmp_path):

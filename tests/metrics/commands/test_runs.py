@@ -91,6 +91,25 @@ def test_files_and_models_are_known_by_their_content(trained):
     assert len(names(trained("a", prompt="Say" + " it" * 20), trained("b", seed=1, prompt="Do" + " it" * 20))) == 2
 
 
+def test_a_commit_tells_runs_apart_only_where_all_record_one_for_the_same_model(trained, compared):
+    def pinned(name, seed, commit, judge="hub/judge"):
+        return trained(name, seed=seed, correctness_judge=judge, record={"commits": {judge: commit}, "subset_seed": 0})
+
+    older = trained("older", seed=2, correctness_judge="hub/judge", record={"subset_seed": 2})
+    assert names(pinned("a", 0, "1"), pinned("b", 1, "1"), older) == {"all runs": 3}
+    moved = compared(pinned("a", 0, "1"), pinned("b", 0, "2"))
+    assert list(moved["arms"]) == ["correctness_judge.commit=1", "correctness_judge.commit=2"]
+    assert "correctness can't be compared" in moved["warnings"][1]
+    assert "commit" not in str(names(pinned("a", 0, "1"), pinned("b", 0, "2", "hub/other")))
+
+
+def test_runs_from_before_and_after_a_correction_of_the_reward_are_kept_apart(trained, compared):
+    config = trained("b", seed=1) / "config.json"
+    write(config, json.loads(config.read_text()) | {"revision": 1})
+    result = compared(trained("a"), config.parent)
+    assert list(result["arms"]) == ["revision=0", "revision=1"] and "differ in revision" in result["warnings"][0]
+
+
 def test_runs_that_only_the_code_tells_apart_are_named_by_their_folders(trained, tmp_path):
     folders = [trained(f"{name}-seed{seed}", seed=seed) for name in ("plain", "edited") for seed in (0, 1)]
     assert names(*folders) == {str(tmp_path / "plain"): 2, str(tmp_path / "edited"): 2}
@@ -113,7 +132,7 @@ def test_scores_with_another_meaning_get_a_warning_and_no_difference(changes, co
     result = compared(trained("a"), trained("b", **changes))
     assert [key for key, (_, other) in result["held_out"].items() if other["difference"]] == comparable
     *warnings, single = result["warnings"]
-    assert "one seed" in single and bool(warnings) == ("reward" not in comparable)
+    assert "under 3 seeds" in single and bool(warnings) == ("reward" not in comparable)
 
 
 def test_every_term_gets_curves_and_a_run_without_validation_gets_nothing_else(trained, compared):
@@ -129,7 +148,7 @@ def test_an_unfinished_seed_holds_its_arm_to_the_common_steps(trained, compared)
     compared(trained("a"), trained("b", seed=1))  # a comparison may replace an earlier one
     result = compared(trained("a"), trained("b", seed=1, last=1))
     assert [(each["step"], each["final"][0]) for each in result["held_out"]["reward"]] == [(1, 0.2)]
-    assert "end at different steps" in result["warnings"][0]
+    assert "end at different steps" in result["warnings"][-1]
 
 
 def test_an_arm_that_is_scored_at_another_step_gets_a_warning(trained, compared):
@@ -165,6 +184,8 @@ def test_what_compare_refuses(trained, tmp_path):
     [
         ("run/final", [], "Say it.", 4096, "--prompt 'Say it.' --max-pixels 4096"),
         ("run/exports/step-000001/", ["--preset", "small"], "Say it.", 4096, "--prompt 'Say it.' --max-pixels 4096"),
+        ("run/best", [], "Say it.", 4096, "--prompt 'Say it.' --max-pixels 4096"),
+        ("run/checkpoints/step-000003", [], "Say it.", 4096, "--prompt 'Say it.' --max-pixels 4096"),
         ("run/final", ["--prompt", grpo.Settings.prompt], grpo.Settings.prompt, 4096, "run: --max-pixels 4096"),
         ("other/final", [], grpo.Settings.prompt, grpo.Settings.max_pixels, ""),
     ],
@@ -177,3 +198,14 @@ def test_a_runs_model_captions_as_it_was_trained(model, flags, prompt, pixels, s
     printed = capsys.readouterr().out
     assert (used[0].prompt, used[0].max_pixels) == (prompt, pixels)
     assert said in printed and bool(said) == bool(printed)
+
+
+def test_like_gives_a_runs_starting_model_the_settings_of_its_final_one(trained, monkeypatch):
+    used, folder = [], trained("run", policy="hub/base", prompt="Say it.", max_pixels=4096)
+    (folder / "final").mkdir()
+    monkeypatch.setattr("metrics.commands.main.caption", used.append)
+    for flags in (["--model", folder / "final"], ["--like", folder], ["--like", folder, "--model", "hub/other"]):
+        run("caption", *flags, "--data", folder, "--out", folder / "out.jsonl")
+    assert [each.model for each in used] == [str(folder / "final"), "hub/base", "hub/other"]
+    assert {(each.prompt, each.max_pixels, each.max_new_tokens) for each in used} == {("Say it.", 4096, 1024)}
+    assert "isn't a training run" in refusal("caption", "--like", folder / "final", "--data", folder, "--out", "o")

@@ -13,7 +13,7 @@ from metrics.results.folder import Result
 from metrics.results.intervals import OVERALL, Estimate, estimate, paired_difference
 from metrics.trust import JUDGES, auc
 from runtime.errors import UserError
-from tests.evaluation import METRICS
+from tests.evaluation import METRICS, any_loss
 
 
 def items(values, images=None, dataset="set"):
@@ -56,6 +56,7 @@ def unparsed(item):
     return dataclasses.replace(item, ratios=dict.fromkeys(item.ratios, (0, 0)), pairs=[], unparsed=["cut off"])
 
 
+@any_loss()
 def test_unparsed_replies_are_no_gain():
     base = result("a", [0, 1] * 30)
     failing = [item if item.ratios["x"][0] else unparsed(item) for item in base.items]
@@ -66,6 +67,7 @@ def test_unparsed_replies_are_no_gain():
     assert not compare_results([base, base])[0].warnings
 
 
+@any_loss()
 def test_unparsed_replies_are_no_gain_in_auc():
     base = [Item("set", str(i), {"pair_accuracy": (i % 2, 1)}, pairs=[(i % 2, 0.5)]) for i in range(10)]
     failing = [item if i % 2 else unparsed(item) for i, item in enumerate(base)]
@@ -74,17 +76,19 @@ def test_unparsed_replies_are_no_gain_in_auc():
 
 
 def test_a_caption_that_names_nothing_stays_in_a_difference():
-    base = [Item("set", str(i), {"chair_i": (i, 1)}) for i in (0, 1)]
-    silent = [base[0], Item("set", "1", {"chair_i": (0, 0)})]
+    base = [Item("set", str(i), {"chair_i": (i, 1), "chair_s": (i, 1)}) for i in (0, 1)]
+    silent = [base[0], Item("set", "1", {"chair_i": (0, 0), "chair_s": (0, 1)})]
     assert paired_difference(silent, base, {})[OVERALL]["chair_i"].value == -0.5
 
 
+@any_loss()
 def test_a_mean_is_undefined_when_a_part_is():
     assert estimate(items([1, 1], dataset="easy") + list(map(unparsed, items([0, 0]))), {})[OVERALL]["x"].value is None
     battles = [Item("set", "1", {"arena/weak": (1, 1)}), unparsed(Item("set", "2", {"arena/strong": (-1, 1)}))]
     assert estimate(battles, METRICS["arena"].derived)[OVERALL]["arena"].value is None
 
 
+@any_loss()
 def test_only_scored_images_count_towards_an_interval():
     def partly(scored):
         own = items([0, 1] * 30)
@@ -93,7 +97,7 @@ def test_only_scored_images_count_towards_an_interval():
     assert estimate(partly(1), {})[OVERALL]["x"].interval is None
     for scored, warned in ((29, True), (30, False)):
         (comparison,) = compare_results([result("a", [0, 1] * 30), result("b", [], items=partly(scored))])
-        assert ("the intervals are too narrow" in table(comparison).text()) == warned
+        assert ("own intervals are too narrow" in table(comparison).text()) == warned
     rare = [*items([0, 1] * 30), Item("set", "0", {"rare": (1, 1)})]
     assert "intervals of rare are" in table(compare_results([result("a", [], items=rare)] * 2)[0]).text()
 
@@ -134,6 +138,7 @@ def test_harmonic_mean_and_words():
         (result("b", [1, 1, 1], judge={"judge": "K"}), "judge is 'J' and 'K'"),
         (result("b", [1, 1, 1], data="e"), "different data"),
         (result("b", [1, 1, 1, 0]), "3 in common"),
+        (result("b", [1, 1, 1], revisions_behind=1), "b was scored under revision"),
     ],
 )
 def test_a_mismatch_is_refused_or_else_announced(other, message):
@@ -151,7 +156,7 @@ def test_different_commands_are_not_compared():
 
 
 def test_names_stay_text_in_tables():
-    (comparison,) = compare_results([result("a|<b>\n*c*\x1b[2J", [0, 0]), result("my_model", [1, 1])])
+    (comparison,) = compare_results([result("a|<b>\n*c*\x1b[2J", [0] * 6), result("my_model", [1] * 6)])
     assert "| a\\|\\<b\\> \\*c\\* \\[2J | my_model |" in table(comparison).markdown()
     assert "| +100.0 [+100.0, +100.0] * |" in table(comparison).markdown()
     assert "\x1b" not in table(comparison).text()

@@ -11,6 +11,7 @@ from metrics.wordnet import WordNet
 from runtime.chat.asks import Ask, Reply, list_schema, object_schema, regroup
 from runtime.chat.endpoint import split_endpoint
 from runtime.chat.models import ChatModels
+from runtime.chat.weights import model_config
 from runtime.data.sentences import split_sentences
 
 FACTUAL = "lizhuang144/flan-t5-base-VG-factual-sg"
@@ -39,9 +40,7 @@ _ABSTRACT = re.compile(  # not things in the scene
 
 def is_factual(parser: str) -> bool:
     """An encoder-decoder model is taken to be one of the FACTUAL parsers."""
-    from runtime.engine.models import read_config  # loads torch
-
-    return not split_endpoint(parser) and read_config(parser).is_encoder_decoder
+    return not split_endpoint(parser) and model_config(parser).is_encoder_decoder
 
 
 def graph_ask(text: str, max_new_tokens: int) -> Ask:

@@ -9,8 +9,10 @@ CUP, FORK, BOWL = "There is a cup.", "There is a fork.", "There is a bowl."
 @pytest.mark.parametrize(
     ("caption", "claims"),
     [
-        ("A scene with a cup, a fork and bowls.", [CUP, FORK, "There are bowls."]),
+        ("This photo shows a scene with a cup, a fork and bowls.", [CUP, FORK, "There are bowls."]),
         ("A cup, a fork and a bowl.", [CUP, FORK, BOWL]),
+        ("A tray with a cup, a fork and a bowl.", ["There is a tray with a cup.", FORK, BOWL]),
+        ("By it are a cup and skis.", ["By it, there is a cup.", "By it, there are skis."]),
         ("I can see a cup, fork and bowl.", [CUP, FORK, BOWL]),
         ("There is a cup, grass and red plates.", [CUP, "There is grass.", "There are red plates."]),
         ("There is a cup and red plates. The image shows a cup.", [CUP, "There are red plates."]),
@@ -50,6 +52,7 @@ def test_a_safe_cut_is_made(caption, claims):
         "There are two sheds, one with a tin roof and another with a tiled roof.",
         "There is a man in a yellow raincoat walking towards the bus.",
         "There is a man in a hat and a coat standing by a bus.",
+        "There is a colorful and playful row of bowls.",
         "There is a man and a woman waves at him.",
         "There is a cat between a cup and a bowl.",
         "The cat is small and the dog is big and has a bone.",

@@ -10,18 +10,25 @@ from runtime.chat.local import LocalBackend
 from runtime.engine.vllm_engine import VllmEngine, import_vllm, render, run_requests, start_llm
 from runtime.errors import UserError
 
+_HEADROOM = 0.08  # of a card, for what vLLM allocates outside its share. Its own default leaves as much of an empty one
+
 
 class VllmBackend(LocalBackend):
     def __init__(self, name: str, settings: ChatSettings) -> None:
         super().__init__(name, settings)
-        sizes = {"max_num_seqs": 256} if torch.cuda.is_available() else {"kv_cache_memory_bytes": 2**30}
+        sizes: dict[str, Any] = {"kv_cache_memory_bytes": 2**30}
+        if torch.cuda.is_available():  # vLLM takes a share of the whole card, and refuses to start unless it is free
+            cards = map(torch.cuda.mem_get_info, range(settings.tensor_parallel))
+            share = min(free / total for free, total in cards) - _HEADROOM
+            sizes = {"max_num_seqs": 256, "gpu_memory_utilization": max(share, 0.01)}
         json_style = {"backend": "xgrammar", "disable_any_whitespace": True}
         options = {"tensor_parallel_size": settings.tensor_parallel, "structured_outputs_config": json_style}
         try:
             self._llm = start_llm(self._spec, self._context, self._dtype, **options, **sizes)
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(
-                f"{name}: vLLM can't start it: {error}\nIf it doesn't fit, raise --tensor-parallel or lower --context"
+                f"{name}: vLLM can't start it: {error}\n"
+                "If it doesn't fit, end other programs on the GPUs, raise --tensor-parallel or lower --context"
             ) from error
         # Or the exiting process ends vLLM's workers first, and vLLM reports that they died.
         Finalize(None, self._llm.llm_engine.engine_core.shutdown, exitpriority=1)

@@ -1,6 +1,7 @@
 """How one GPU's memory is divided between the trainer and the engines, and what to change if they don't fit."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 from runtime.cluster import footprint
 from runtime.engine.transformers_engine import CACHE_TOKENS
-from runtime.engine.vllm_engine import Budget
+from runtime.engine.vllm_engine import MAX_SEQUENCES, Budget
 from runtime.errors import UserError
 from runtime.settings import flag
 
@@ -29,6 +30,8 @@ class Plan:
     engines: dict[tuple[str, ...], Budget]  # by the roles that each serves
     workspace_bytes: int
     spare_bytes: int  # with the smallest caches that work; below 0 if the plan doesn't fit
+    rollout_tokens: int  # the most that vLLM would keep in the policy's cache at once; 0 for the other engine
+    warning: str = ""  # why it would be refused, but for --force
 
     def __str__(self) -> str:
         trainer, usable = self.trainer, self.card_bytes * USABLE
@@ -42,7 +45,13 @@ class Plan:
             lines.append(f"  {' and '.join(roles)} engine: {budget.weight_bytes / GIB:.1f} weights + {cache}")
         lines.append(f"  engines' workspace: {self.workspace_bytes / GIB:.1f}")
         lines.append(f"  needed: {(usable - self.spare_bytes) / GIB:.1f} of the {usable / GIB:.1f} that a plan may use")
-        return "\n".join(lines)
+        if (share := self.engines["policy",].cache_tokens / max(1, self.rollout_tokens)) < 1:
+            lines.append(
+                f"The policy's cache holds {share:.0%} of the {self.rollout_tokens:,} tokens that a rollout can take. "
+                "When it is full, vLLM preempts captions and computes them again, which costs only time. Whatever "
+                "shrinks the trainer, such as --activation-checkpointing or a lower --micro-batch-tokens, enlarges it."
+            )
+        return "\n".join(filter(None, [*lines, self.warning]))
 
 
 def engine_roles(judges: dict[str, str]) -> list[tuple[str, ...]]:
@@ -72,13 +81,23 @@ def plan_memory(s: Any, judges: dict[str, str], card_bytes: int, ranks: int) -> 
     budgets = {}
     for roles in weights:
         cache = least[roles] + (max(spare, 0) * claims[roles] // sum(claims.values()) if on_vllm else 0)
-        share = (weights[roles] + cache + _ENGINE_WORKSPACE) / card_bytes
+        # vLLM refuses to start unless this share is free, so a forced run doesn't claim the assumed workspace.
+        share = min(1, (weights[roles] + cache + (_ENGINE_WORKSPACE if spare >= 0 else 0)) / card_bytes)
         budgets[roles] = Budget(weights[roles], cache, cache // per_token[roles], share)
-    return Plan(ranks, card_bytes, trainer, budgets, workspace, spare)
+    return Plan(ranks, card_bytes, trainer, budgets, workspace, spare, _rollout_tokens(s, ranks) if on_vllm else 0)
+
+
+def _rollout_tokens(s: Any, ranks: int) -> int:
+    """With every caption at its longest. A group's captions share their prompt."""
+    groups = math.ceil(min(s.images_per_step / ranks, MAX_SEQUENCES / s.group_size))
+    return groups * (footprint.longest_sequence(s) + (s.group_size - 1) * s.max_new_tokens)
 
 
 def fitting_plan(s: Any, judges: JudgesOf, card_bytes: int, ranks: int, presets: Mapping[str, Any]) -> Plan:
-    """The plan, or else an error that names changes. Each was planned in its turn, and fits."""
+    """The plan, or else an error that names changes. Each was planned in its turn, and fits.
+
+    With `s.force` the error becomes the plan's last lines, so whoever prints the plan gives the warning.
+    """
 
     def fits(s: Any, ranks: int = ranks) -> bool:
         return plan_memory(s, judges(s), card_bytes, ranks).spare_bytes >= 0
@@ -89,7 +108,12 @@ def fitting_plan(s: Any, judges: JudgesOf, card_bytes: int, ranks: int, presets:
     ways = _fewest_flags(s, fits) + _first_preset(presets, fits)
     ways += [f"{more} such cards" for more in (2, 4, 8, 16, 32, 64) if more > ranks and fits(s, more)][:1]
     advice = "\n  ".join(["Any one of these lines makes it fit:", *ways]) if ways else "Use smaller models."
-    raise UserError(f"{plan}\nThis is {-plan.spare_bytes / GIB:.1f} GiB more than fits. {advice}")
+    excess = f"{-plan.spare_bytes / GIB:.1f} GiB more than fits."
+    if s.force:
+        warning = f"warning: this is {excess} --force goes on with the smallest caches, and may run out of memory."
+        return replace(plan, warning=f"{warning} {advice}")
+    plan = replace(plan, rollout_tokens=0)  # a run that doesn't start preempts nothing
+    raise UserError(f"{plan}\nThis is {excess} It is an estimate, and --force tries all the same. {advice}")
 
 
 def _fewest_flags(s: Any, fits: Callable[[Any], bool]) -> list[str]:

@@ -29,8 +29,8 @@ class Cluster:
         os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_rank(1)))  # or accelerate chooses, and warns
         # With these from accelerate's config file, transformers would load zeros on all ranks but the first.
         os.environ.update(ACCELERATE_USE_FSDP="false", FSDP_CPU_RAM_EFFICIENT_LOADING="false")
-        # Precision is set where a model is sharded, whatever accelerate's config file says.
-        self.accelerator = Accelerator(cpu=not on_gpu, mixed_precision="no")
+        # Whatever that file says, precision is set where a model is sharded, and nothing is compiled.
+        self.accelerator = Accelerator(cpu=not on_gpu, mixed_precision="no", dynamo_backend="no")
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         self.is_main = self.rank == 0
@@ -111,6 +111,7 @@ def _join(backend: str, timeout: timedelta) -> None:
         store = dist.HashStore()
     elif ours:
         store = dist.FileStore(os.environ[RENDEZVOUS], size)
+        store.set_timeout(timeout)  # ranks wait in it whenever a new group forms
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     if size > 1:
         # Gloo's threads free a message just after delivering it, and abort the process if Python has begun to shut

@@ -5,6 +5,7 @@ process group.
 """
 
 import logging
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from runtime.data.images import Picture
 from runtime.engine.base import Engine, Request, Sample
 from runtime.engine.models import ModelSpec, Prompt
 from runtime.errors import UserError
+
+MAX_SEQUENCES = 512  # that a training engine on a GPU works on at once
 
 _ALIVE: list[Any] = []
 _ON_CPU = {
@@ -71,6 +74,8 @@ def start_llm(model: ModelSpec, context: int, dtype: torch.dtype, **options: Any
         }
     return import_vllm().LLM(
         model.name,
+        revision=model.revision,
+        tokenizer_revision=model.revision,
         dtype=dtype,
         max_model_len=context,
         load_format="safetensors",
@@ -120,8 +125,12 @@ class VllmEngine(Engine):
         budget: Budget | None = None,
         cuda_graphs: bool = True,
         llm: Any = None,
+        timeout_minutes: float | None = None,
     ) -> None:
-        """`budget` is the engine's part of a GPU, if there is one. A running `llm` is used as it is."""
+        """`budget` is the engine's part of a GPU, if there is one. A running `llm` is used as it is.
+
+        The first engine forms vLLM's own groups of ranks, which wait `timeout_minutes` for each other.
+        """
         super().__init__(spec, context, dtype)
         self._llm = llm
         if llm is not None:
@@ -130,12 +139,15 @@ class VllmEngine(Engine):
             "distributed_executor_backend": "external_launcher",
             "logprobs_mode": "processed_logprobs",  # after the temperature, as the trainer's are
         }
+        if timeout_minutes:
+            seconds = math.ceil(60 * timeout_minutes)
+            options |= {"distributed_timeout_seconds": seconds, "cpu_distributed_timeout_seconds": seconds}
         if budget:
             options |= {
                 # vLLM wants this share free at start-up even though the cache's size is given.
                 "gpu_memory_utilization": budget.share,
                 "kv_cache_memory_bytes": budget.cache_bytes,
-                "max_num_seqs": 512,
+                "max_num_seqs": MAX_SEQUENCES,
                 "enable_chunked_prefill": True,
                 "enforce_eager": not cuda_graphs,
             }

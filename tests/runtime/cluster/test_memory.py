@@ -13,7 +13,7 @@ import grpo
 from bench.memory import WAYS, measure_trainer
 from bench.step_time import forward_flops
 from runtime.cluster import footprint
-from runtime.cluster.memory import GIB, plan_memory
+from runtime.cluster.memory import GIB, fitting_plan, plan_memory
 from runtime.engine.models import ModelSpec
 from studies.random_models import save_random_model
 from tests.helpers import VISION_FAMILIES, noise
@@ -86,6 +86,37 @@ def test_every_suggestion_is_new_and_makes_the_plan_fit(command, cards, flags, e
         else:
             assert not set(way.split()) & set(flags.split()) - {"--precision"}
             assert command(f"--plan {cards} {flags.replace('--no-activation-checkpointing', '')} {way}")[0]
+
+
+def test_a_refusal_names_force_which_turns_it_into_a_warning(command):
+    succeeded, refusal = command("--plan 1x24")
+    assert not succeeded and "--force" in refusal and "warning" not in refusal
+    succeeded, output = command("--plan 1x24 --force")
+    assert succeeded and re.search("(?s)\nwarning: .*more than fits. --force.*--preset one-gpu", output)
+    assert "warning" not in command("--plan 8x80 --force")[1]
+
+
+@pytest.mark.parametrize("gib", [4, 24])
+def test_a_forced_plan_gives_each_engine_a_budget_that_vllm_accepts(gib):
+    s = replace(PAPER, force=True)
+    engines = fitting_plan(s, grpo._judge_models, gib * GIB, 1, {}).engines
+    assert [each.cache_tokens for each in engines.values()] == [2 * footprint.longest_sequence(s), 8192, 8192]
+    for each in engines.values():  # vLLM refuses a share above 1, or more than is free
+        assert each.share == approx(min(1, (each.weight_bytes + each.cache_bytes) / GIB / gib))
+
+
+@pytest.mark.parametrize(
+    ("line", "preempts"),
+    [
+        ("--plan 8x80", True),
+        ("--plan 1x24 --preset one-gpu", True),
+        ("--plan 8x80 --max-new-tokens 128", False),
+        ("--plan 32x80", False),
+        ("--plan 8x80 --engine transformers", False),
+    ],
+)
+def test_the_plan_says_when_a_rollout_can_be_preempted(command, line, preempts):
+    assert ("preempts" in command(line)[1]) == preempts
 
 
 def test_the_papers_plan_has_the_published_sizes_and_room_to_sample():

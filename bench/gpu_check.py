@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).parent.parent))  # so that it also runs as a file
 
 import grpo
-from bench.gpu_engines import start_evaluation, train_lora
+from bench.gpu_engines import SMALL_CARD_BYTES, spare_gib, start_evaluation, train_lora
 from bench.isolation import in_own_process
 from bench.memory import measure_trainer, noise, random_group
 from bench.step_time import forward_flops
@@ -34,10 +35,11 @@ from runtime.engine.models import ModelSpec
 from runtime.engine.packing import next_logits, pack, packed_forward, pixel_inputs
 from runtime.engine.segments import attention_by_segments
 from runtime.files import read_lines, write_lines
+from runtime.settings import flag
 from studies.random_models import save_random_model
 
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}  # dense bf16
-_GROUP = grpo.Settings.group_size
+_GROUP, _IMAGES = grpo.Settings.group_size, 4
 _POLICY = DIMENSIONS[grpo.Settings.policy]
 _LARGE_JUDGE_GIB = 62  # the weights of evaluation's Qwen3-VL-32B
 
@@ -165,65 +167,89 @@ def _compare_memory(folder: Path, size: _Size) -> dict[str, dict[str, float]]:
     return {kind: {part: count / GIB for part, count in parts.items()} for kind, parts in result.items()}
 
 
-def _train_and_resume(folder: Path, size: _Size, engine: str, cuda_graphs: bool) -> list[dict[str, Any]]:
-    """One step with `python grpo.py`, and a second in a new process. The model is also both judges."""
+def _train(folder: Path, size: _Size, engine: str, cuda_graphs: bool) -> dict[str, Any]:
+    """A run of all weights, and one of LoRA. Both are forced, so `_training_checks` stands in for their refusals."""
     query = {"question": "Which colour?", "options": ["red", "green", "blue", "grey"], "answer": "A"}
-    for i in range(4):
+    for i in range(_IMAGES):
         noise(size.side, i).save(folder / f"{i}.png")
-    write_lines(folder / "train.jsonl", [{"image": f"{i}.png", "queries": [query]} for i in range(4)])
-    paths = {"--data": "train.jsonl", "--out": "run"}
-    paths |= dict.fromkeys(["--policy", "--completeness-judge", "--correctness-judge"], "model")
-    options = f"""--engine {engine} --processes 1 --precision bf16 --activation-checkpointing
-        --images-per-step 4 --max-pixels {size.side**2} --max-new-tokens {size.sampled_tokens}
-        --soft-completeness --alpha 0.5 --keep-checkpoints 1 --lr 1e-4 --{"" if cuda_graphs else "no-"}cuda-graphs"""
-    command = [
-        sys.executable,
-        grpo.__file__,
-        *options.split(),
-        *(f"{key}={folder / name}" for key, name in paths.items()),
-    ]
+    write_lines(folder / "train.jsonl", [{"image": f"{i}.png", "queries": [query]} for i in range(_IMAGES)])
+    shared: dict[str, Any] = dict.fromkeys(["policy", "completeness_judge", "correctness_judge"], str(folder / "model"))
+    shared |= {"data": folder / "train.jsonl", "images_per_step": _IMAGES, "engine": engine, "precision": "bf16"}
+    # A random model fails the judges' probe. It never finishes a sentence, and claims are cut only from finished ones.
+    shared |= {"force": True, "sub_captions": "sentences", "soft_completeness": True, "alpha": 0.5}
+
+    full = shared | {"out": folder / "run", "processes": 1, "keep_checkpoints": 1, "activation_checkpointing": True}
+    full |= {"max_pixels": size.side**2, "max_new_tokens": size.sampled_tokens, "lr": 1e-4}
+    lora = replace(grpo.PRESETS["one-gpu"], **shared, out=folder / "lora", steps=2, lr=1e-3, cuda_graphs=cuda_graphs)
+    lora = replace(lora, max_pixels=min(lora.max_pixels, size.side**2), max_new_tokens=size.caption_tokens)
+    return {"full": _train_and_resume(full), "lora": in_own_process(train_lora, lora)}
+
+
+def _train_and_resume(changes: dict[str, Any]) -> dict[str, Any]:
+    """One step with `python grpo.py`, and a second in a new process. Neither waits for vLLM to compile."""
+    s = replace(grpo.PRESETS["paper"], **changes)
+    flags = [flag(name) if value is True else f"{flag(name)}={value}" for name, value in changes.items()]
     for steps in (1, 2):
-        if subprocess.run([*command, f"--steps={steps}"], stdout=sys.stderr).returncode:
+        command = [sys.executable, grpo.__file__, *flags, "--no-cuda-graphs", f"--steps={steps}"]
+        if subprocess.run(command, stdout=sys.stderr).returncode:
             raise SystemExit(f"FAILED: training step {steps}; the reason is above")
-        shutil.rmtree(folder / "run" / "final")  # to save disk
-    return read_lines(folder / "run" / "metrics.jsonl")
+        shutil.rmtree(s.out / "final")  # to save disk
+    shutil.rmtree(s.out / "checkpoints")
+    card = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else SMALL_CARD_BYTES
+    return {"steps": read_lines(s.out / "metrics.jsonl"), "spare_gib": spare_gib(s, card)}
+
+
+def _at_most(value: float | None, limit: float) -> bool | None:
+    return None if value is None else value <= limit
+
+
+def _training_checks(full: dict[str, Any], lora: dict[str, Any]) -> dict[str, bool | None]:
+    """All fail without a reward. Rounding alone moves a policy then, and idle judges take no memory."""
+    (first, *_, last), steps = full["steps"], full["steps"] + lora["steps"]
+    fewest = min(step[key] for step in steps for key in ("queries_asked", "sub_captions_rated"))
+    judged = fewest > _IMAGES * _GROUP / 2  # a caption may be empty by chance
+    rewarded = judged and all(step["completeness_share"] and step["correctness_share"] for step in steps)
+    checks = {
+        "captions reach both judges, and each judge tells them apart": rewarded,
+        "the resumed policy has left its reference": last["kl"] > max(1e-6, 10 * first["kl"]),
+        "each step is logged once": [step["step"] for step in steps] == [1, 2, 1, 2],
+        "every update has a finite gradient": all(step["grad_norm"] and not step["skipped_updates"] for step in steps),
+        "the engine follows the trainer": all(step["logprob_gap"] < 0.05 for step in steps),
+        "the engine has the merged adapters": lora["gap_to_base"] > 2 * lora["gap_to_trainer"],
+        "the engines captured CUDA graphs": None if lora["cuda_graphs"] is None else lora["cuda_graphs"] > 0,
+        "judges of one model share an engine": lora["engines"] == 2,
+        "the memory plan accepts both runs": min(full["spare_gib"], lora["spare_gib"]) >= 0,
+        "one-gpu keeps to its plan for 24 GB": _at_most(lora["peak_gib"], lora["planned_gib"]),
+        "training computes an image once": _at_most(lora["prefill_ratio"], 1.5),
+    }
+    return {name: rewarded and passed for name, passed in checks.items()}
 
 
 def _checks(result: dict[str, Any]) -> dict[str, bool | None]:
     """None for what this machine can't show."""
-    steps, lora, evaluation, memory = result["steps"], result["lora"], result["evaluation"], result["trainer_gib"]
-    kernels, all_steps = result["attention_kernels"], steps + lora["steps"]
+    kernels, memory = result["attention_kernels"], result["trainer_gib"]
     flash = sum(count for kernel, count in kernels.items() if "flash" in kernel and "backward" not in kernel)
     unmasked = flash >= result["later_segments"] and not any("math" in kernel for kernel in kernels)
-
-    def at_most(value: float | None, limit: float) -> bool | None:
-        return None if value is None else value <= limit
-
-    return {
+    checks = {
         "packed log-probs equal plain ones": result["logprob_difference"] < 0.05,
         "the packed gradient equals the plain one": result["gradient_difference"] < 0.1,
         "segments use flash attention": None if result["device"] == "CPU" else unmasked,
         "the patch embedding equals the convolution": result["patch_embedding_difference"] < 0.02,
-        "the vision tower's layers never wait for the GPU": at_most(result["vision_layer_waits"], 0),
+        "the vision tower's layers never wait for the GPU": _at_most(result["vision_layer_waits"], 0),
         "the trainer keeps to its plan": sum(memory["measured"].values()) < 1.1 * sum(memory["planned"].values()),
-        "the resumed policy has left its reference": steps[1]["kl"] > max(1e-6, 10 * steps[0]["kl"]),
-        "each step is logged once": [step["step"] for step in steps] == [1, 2],
-        "every update has a finite gradient": all(s["grad_norm"] and not s["skipped_updates"] for s in all_steps),
-        "the engine follows the trainer": all(step["logprob_gap"] < 0.05 for step in all_steps),
-        "the engine has the merged adapters": lora["gap_to_base"] > 2 * lora["gap_to_trainer"],
-        "judges of one model share an engine": lora["engines"] == 2,
-        "one-gpu keeps to its plan for 24 GB": at_most(lora["peak_gib"], lora["planned_gib"]),
-        "training computes an image once": at_most(lora["prefill_ratio"], 1.5),
-        "evaluation starts and answers": not evaluation["problem"] if evaluation else None,
-        "evaluation computes an image once": at_most(evaluation.get("prefill_ratio"), 1.5),
     }
+    for precision in ("bf16", "fp32"):
+        evaluation = result["evaluation"].get(precision, {})
+        checks[f"evaluation starts and answers in {precision}"] = evaluation.get("answers")
+        checks[f"evaluation computes an image once in {precision}"] = _at_most(evaluation.get("prefill_ratio"), 1.5)
+    return checks | _training_checks(result["full"], result["lora"])
 
 
 def main(
     size: Literal["full", "small"] = "full",
     scratch: Path | None = None,
     peak_tflops: float | None = None,
-    cuda_graphs: bool = False,
+    cuda_graphs: bool = True,
 ) -> None:
     """Print the figures as one JSON object, and exit with an error if a check fails.
 
@@ -231,7 +257,7 @@ def main(
         size: `full` is a random model of Qwen3-VL-2B's size and needs an 80 GB card. `small` runs on a CPU.
         scratch: a folder with 60 GB free, if the temporary folder lacks that.
         peak_tflops: the card's dense bf16 peak. It is known for the A100, H100 and H200.
-        cuda_graphs: let vLLM compile, as a real run does. Six of the engines then take some minutes longer to start.
+        cuda_graphs: let vLLM compile in the LoRA run, as in a real one.
     """
     on_gpu, engine = torch.cuda.is_available(), "vllm" if importlib.util.find_spec("vllm") else "transformers"
     if size == "full" and not on_gpu:
@@ -242,13 +268,16 @@ def main(
     start, chosen = time.perf_counter(), _SIZES[size]
     with tempfile.TemporaryDirectory(dir=scratch) as name:
         folder = Path(name)
+        os.environ["XDG_CACHE_HOME"] = str(folder / "cache")  # or a second check would reuse the sampler's start
         result = in_own_process(_compare_passes, folder / "model", chosen, peak_tflops)
         result["trainer_gib"] = in_own_process(_compare_memory, folder / "model", chosen)
         print(json.dumps(result), file=sys.stderr)  # in case training fails
-        result["steps"] = _train_and_resume(folder, chosen, engine, cuda_graphs)
-        shutil.rmtree(folder / "run")
-        result["lora"] = in_own_process(train_lora, folder, chosen.side, chosen.caption_tokens, engine, cuda_graphs)
-        result["evaluation"] = in_own_process(start_evaluation, folder, chosen.side) if engine == "vllm" else {}
+        result |= _train(folder, chosen, engine, cuda_graphs) | {"evaluation": {}}
+        if engine == "vllm":  # a GPU evaluates a base model in bf16 and an export in fp32. A CPU has only fp32
+            models = {"bf16": folder / "model"} if on_gpu else {}
+            for precision, model in (models | {"fp32": folder / "lora" / "final"}).items():
+                arguments = model, precision, folder / "0.png", chosen.side
+                result["evaluation"][precision] = in_own_process(start_evaluation, *arguments)
     if on_gpu:
         result["gib_left_by_32b_judge"] = (
             0.9 * torch.cuda.get_device_properties(0).total_memory / GIB - _LARGE_JUDGE_GIB

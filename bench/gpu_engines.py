@@ -1,6 +1,5 @@
 """The parts of gpu_check.py that run engines in their own process: training with LoRA, and evaluation."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,21 +12,22 @@ from runtime.chat import ChatSettings
 from runtime.chat.asks import Ask
 from runtime.chat.vllm_backend import VllmBackend
 from runtime.cluster import placement
-from runtime.cluster.memory import GIB, USABLE
+from runtime.cluster.memory import GIB, USABLE, plan_memory
 from runtime.data.images import Picture
 from runtime.engine.models import Prompt
 from runtime.files import read_lines
 
-_CARD_BYTES = int(23.5 * GIB)  # what PyTorch finds on a card of 24 GB
+SMALL_CARD_BYTES = int(23.5 * GIB)  # what PyTorch finds on a card of 24 GB
 
 
-def train_lora(folder: Path, side: int, caption_tokens: int, engine: Any, cuda_graphs: bool) -> dict[str, Any]:
-    """Two short steps of `--preset one-gpu`, planned as on a card of 24 GB, whatever this one has."""
-    model, on_gpu = str(folder / "model"), torch.cuda.is_available()
-    s = replace(grpo.PRESETS["one-gpu"], data=folder / "train.jsonl", out=folder / "lora", precision="bf16")
-    s = replace(s, policy=model, completeness_judge=model, correctness_judge=model, soft_completeness=True, alpha=0.5)
-    s = replace(s, max_pixels=min(s.max_pixels, side**2), max_new_tokens=caption_tokens, lr=1e-3)
-    s = replace(s, steps=2, images_per_step=4, engine=engine, cuda_graphs=cuda_graphs)
+def spare_gib(s: grpo.Settings, card_bytes: int) -> float:
+    """Below 0, the memory plan would refuse the run."""
+    return plan_memory(s, grpo._judge_models(s), card_bytes, 1).spare_bytes / GIB
+
+
+def train_lora(s: grpo.Settings) -> dict[str, Any]:
+    """Train as planned for a card of 24 GB, whatever this one has, and then look at the engines."""
+    on_gpu = torch.cuda.is_available()
     loaded: list[Any] = []
     load = grpo.load_models
 
@@ -37,7 +37,7 @@ def train_lora(folder: Path, side: int, caption_tokens: int, engine: Any, cuda_g
 
     with (
         mock.patch("grpo.load_models", load_and_keep),
-        mock.patch.object(placement, "_card_bytes", lambda: _CARD_BYTES),
+        mock.patch.object(placement, "_card_bytes", lambda: SMALL_CARD_BYTES),
     ):
         grpo.train(s)
     # What is reserved would include fragments, which the plan leaves room for and a larger card never has to release.
@@ -50,21 +50,30 @@ def train_lora(folder: Path, side: int, caption_tokens: int, engine: Any, cuda_g
     for name, policy in (("gap_to_trainer", models.policy), ("gap_to_base", models.reference)):
         with torch.no_grad():
             gaps[name] = (grpo.plain_logprobs(policy, captions).cpu()[mask] - sampled).abs().mean().item()
+    graphs, vllm_on_gpu = None, on_gpu and s.engine == "vllm"
+    if vllm_on_gpu and s.cuda_graphs:
+        from vllm.compilation.counter import compilation_counter
+
+        graphs = compilation_counter.num_cudagraph_captured
     return gaps | {
         "steps": read_lines(s.out / "metrics.jsonl"),
         "engines": len(set(models.engines.values())),
-        "planned_gib": USABLE * _CARD_BYTES / GIB,
+        "cuda_graphs": graphs,
+        "spare_gib": spare_gib(s, SMALL_CARD_BYTES),
+        "planned_gib": USABLE * SMALL_CARD_BYTES / GIB,
         "peak_gib": peak,
-        "prefill_ratio": _prefill_ratio(models.engines["correctness"]) if on_gpu and engine == "vllm" else None,
+        "prefill_ratio": _prefill_ratio(models.engines["correctness"]) if vllm_on_gpu else None,
     }
 
 
-def start_evaluation(folder: Path, side: int) -> dict[str, Any]:
+def start_evaluation(model: Path, precision: str, image: Path, side: int) -> dict[str, Any]:
     """Start vLLM as eval.py and cccaption.py do. Its warm-up is where a missing nvcc would show."""
-    backend = VllmBackend(str(folder / "model"), ChatSettings(max_pixels=side**2, context=4096))
-    (reply,) = backend.answer([Ask("Describe it.", folder / "0.png", max_new_tokens=4, temperature=1)])
+    backend = VllmBackend(str(model), ChatSettings(max_pixels=side**2, context=4096))
+    (reply,) = backend.answer([Ask("Describe it.", image, max_new_tokens=4, temperature=1)])
     ratio = _prefill_ratio(backend._engine) if torch.cuda.is_available() else None
-    return {"problem": reply.problem, "prefill_ratio": ratio}
+    dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}[precision]
+    answers = not reply.problem and backend._dtype == dtype
+    return {"answers": answers, "problem": reply.problem, "dtype": str(backend._dtype), "prefill_ratio": ratio}
 
 
 def _prefill_ratio(engine: Any) -> float:

@@ -82,9 +82,12 @@ def _resized(image: Image.Image, size: tuple[int, int]) -> Iterator[Image.Image]
     """As each common method would do it, since they disagree on thin lines by more than two digits do."""
     yield image.resize(size, Image.Resampling.BICUBIC)
     if size != image.size:
-        yield image.transform(size, Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR)  # OpenCV's
         yield image.resize(size, Image.Resampling.BOX)
         yield image.resize(size, Image.Resampling.NEAREST)
+        # OpenCV's and PyTorch's bilinear doesn't smooth, and their nearest reads each pixel's corner.
+        yield image.transform(size, Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR)
+        columns, rows = (np.arange(new) * old // new for new, old in zip(size, image.size, strict=True))
+        yield Image.fromarray(np.asarray(image)[np.ix_(rows, columns)])
 
 
 def _details(image: Image.Image) -> np.ndarray:

@@ -15,14 +15,15 @@ _JOINT = r" ?(?:,? ?(?i:and|or|nor|but not|&)|[,+/、和与或及]) ?"
 _POINTERS = [
     rf"{_NAME}{_JOINT}{_NAME}",
     rf"[Ss]ame as {_NAME}|^{_NAME} is (correct|true|right)",
-    rf"(?i)^[a-j]({_JOINT}[a-j])+\b( only| are .*)?\.?$",
-    rf"(?i)\b(both|either|neither) \(?[a-j1-9]\)?{_JOINT}\(?[a-j1-9]\b",
-    rf"(?i)^options? [a-j1-9]\b|\b(option|choice|answer)s? \(?[a-j1-9]\b(\)|\.?$|{_JOINT})",
-    r"(?i)\b(all|none|both|neither) (of )?(these|them|above|the (other|options|choices|answers|following))",
-    r"(?i)\bthe (above|below|foregoing|preceding|former|latter)\b|\b(option|choice|answer)s? (above|below)\b",
-    r"(?i)\b(first|second|last|previous|above) (two |three )?(option|choice|answer)|^the (first|last) (two|three)\.?$",
+    rf"(?i:^[a-j]({_JOINT}[a-j])+\b( only| are .*)?\.?$)",
+    rf"(?i:\b(both|either|neither) \(?[a-j1-9]\)?{_JOINT}\(?[a-j1-9]\b)",
+    rf"(?i:^options? [a-j1-9]\b|\b(option|choice|answer)s? \(?[a-j1-9]\b(\)|\.?$|{_JOINT}))",
+    r"(?i:\b(all|none|both|neither) (of )?(these|them|above|the (other|options|choices|answers|following)))",
+    r"(?i:\bthe (above|below|foregoing|preceding|former|latter)\b|\b(option|choice|answer)s? (above|below)\b)",
+    r"(?i:\b(first|second|last|previous|above) (two |three )?(option|choice|answer)|^the (first|last) (two|three)\.?$)",
     r"^以上|上述",
 ]
+_POINTER = re.compile("|".join(_POINTERS))
 _LETTER = re.compile(r"\(?\b([A-J])\b\)?", re.IGNORECASE)
 _BY_LETTER = re.compile(
     rf"(both |either |neither |)(?:options? )?({_LETTER.pattern}(?:(?:, ?|,? (?:and|or|nor|&) ){_LETTER.pattern})+)"
@@ -34,12 +35,14 @@ _SPEAKS_OF_LABELS = re.compile(rf"(?i:\b(label|letter|marked)|\([a-j]\))|(?!A [a
 
 
 def points_at_others(option: str) -> bool:
-    return any(re.search(pattern, " ".join(option.split())) for pattern in _POINTERS)
+    return bool(_POINTER.search(" ".join(option.split())))
 
 
 def spelled_out(question: str, options: Sequence[str], index: int) -> str:
     """An option for a reader who sees no list: "Both A and B" is "Both a cup and a plate". In doubt, it is as given."""
-    option, above = options[index], {}
+    if not points_at_others(option := options[index]):
+        return option
+    above = {}  # the plain options before it, by letter
     for letter, other in zip(LETTERS, options[:index], strict=False):
         if not points_at_others(other):
             above[letter] = other.rstrip(".")

@@ -13,12 +13,14 @@ from unittest import mock
 import numpy as np
 import pyarrow.parquet
 import pytest
+import torch
 from PIL import Image, ImageDraw, ImageEnhance
 from pytest import approx
 
 import cccaption
 from cccaption import _Candidate, _flaw, _QuerySet, diversity, least_contributing
 from judges import PROMPTS
+from runtime.builder.copies import Gallery, take_fingerprint
 from runtime.builder.interviews import INTERVIEW_PROMPTS, hold_interviews
 from runtime.builder.photos import select_photos
 from runtime.builder.quizzes import Order, read_quiz
@@ -200,12 +202,28 @@ def test_charts_of_one_layout_are_not_near_duplicates(tmp_path):
 def test_tables_of_one_layout_are_all_kept_and_their_copies_are_not(tmp_path):
     for number in range(40):
         own = numbers(number) if number < 30 else [*numbers(number)[:1], *numbers(0)[1:]]  # or all but one are shared
-        draw("table", 3, own).save(tmp_path / f"{number}.png", compress_level=1)
+        draw("table", 27, own).save(tmp_path / f"{number}.png", compress_level=1)
     for number, method in enumerate(map(Image.Resampling, range(6)), 20):  # nearest, Lanczos, bilinear...
         copied(load_image(tmp_path / f"{number}.png"), 0.7, None, method).save(tmp_path / f"copy of {number}.jpg")
     selection = select_photos(tmp_path, 64, keep_similar=False)
     assert selection.images == sorted(f"{number}.png" for number in range(40))
     assert [each.detail for each in selection.left_out] == [f"it looks like {number}.png" for number in range(20, 26)]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_a_table_that_pytorch_resized_is_a_copy(tmp_path, mode):
+    (table := draw("table", 27, numbers(0))).save(tmp_path / "large.bmp")
+    pixels = torch.tensor(np.array(table)).permute(2, 0, 1)[None]
+    small = torch.nn.functional.interpolate(pixels, (150, 224), mode=mode)[0].permute(1, 2, 0)
+    Image.fromarray(small.numpy()).save(tmp_path / "small.jpg")
+    assert select_photos(tmp_path, 64, keep_similar=False).images == ["large.bmp"]
+
+
+def test_a_crowd_of_look_alikes_costs_each_image_few_comparisons(tmp_path):
+    crowd = [take_fingerprint("red", paint(tmp_path / "red.png"))] * 1000
+    with mock.patch("runtime.builder.copies.are_copies", return_value=False) as compare:
+        assert Gallery(crowd).original_of(crowd[0]) is None
+    assert compare.call_count == 4
 
 
 def test_a_slow_change_is_not_one_long_chain_of_copies(tmp_path):
@@ -484,7 +502,7 @@ def test_similar_photos_that_are_kept_stay_on_one_side_of_the_split(job):
 @pytest.fixture
 def benchmarks(tmp_path):
     """Settings for three tables of one layout and a photo, and files that hold altered copies of a table and it."""
-    images = [draw("table", 3, numbers(seed)) for seed in range(3)] + [load_image(captioned_examples()[0][0].image)]
+    images = [draw("table", 27, numbers(seed)) for seed in range(3)] + [load_image(captioned_examples()[0][0].image)]
     for folder in ("photos", "bench/images", "tsv", "hub/data", "empty"):
         (tmp_path / folder).mkdir(parents=True)
     for number, image in enumerate(images):

@@ -214,7 +214,7 @@ def test_tables_of_one_layout_are_all_kept_and_their_copies_are_not(tmp_path):
 def test_a_table_that_pytorch_resized_is_a_copy(tmp_path, mode):
     (table := draw("table", 27, numbers(0))).save(tmp_path / "large.bmp")
     pixels = torch.tensor(np.array(table)).permute(2, 0, 1)[None]
-    small = torch.nn.functional.interpolate(pixels, (150, 224), mode=mode)[0].permute(1, 2, 0)
+    small = torch.nn.functional.interpolate(pixels, (151, 223), mode=mode)[0].permute(1, 2, 0)
     Image.fromarray(small.numpy()).save(tmp_path / "small.jpg")
     assert select_photos(tmp_path, 64, keep_similar=False).images == ["large.bmp"]
 
@@ -513,6 +513,9 @@ def benchmarks(tmp_path):
     files = [(tmp_path / "bench" / name).read_bytes() for name in names]
     cells = [base64.b64encode(each).decode() for each in files]
     write(tmp_path / "tsv/set.tsv", f"index\timage\tquestion\n0\t{cells[0]}\tWhat?\n1\t0\tWhy?\n2\t{cells[1]}\tWho?\n")
+    write(tmp_path / "several.tsv", f"index\timage\tquestion\n0\t{cells}\tWhich?\n1\t\tNo image?\n")
+    columns = {f"image_{number}": [{"bytes": file}] for number, file in enumerate(files, 1)}  # as MMMU has them
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "several.parquet")
     for split, file in zip(("test", "val"), files, strict=True):
         table = pyarrow.table({"image": [{"bytes": file, "path": None}]})
         pyarrow.parquet.write_table(table, tmp_path / f"hub/data/{split}-00000-of-00001.parquet")
@@ -525,11 +528,18 @@ def benchmarks(tmp_path):
 
 def test_copies_of_a_benchmarks_images_are_excluded_whatever_holds_them(benchmarks):
     shards = " ".join(f"hub/data/{split}-00000-of-00001.parquet" for split in ("test", "val"))
-    for paths in ("bench", "tsv/set.tsv", "tsv", "hub", shards, "bench/rows.jsonl", "bench/arena.json"):
+    files = ("tsv/set.tsv", "several.tsv", "several.parquet", "bench/rows.jsonl", "bench/arena.json")
+    for paths in ("bench", "tsv", "hub", shards, *files):
         selection = cccaption._select_photos(replace(benchmarks(*paths.split()), limit=2))
         assert selection.images == ["0.jpg", "2.jpg"], paths
         assert [(each.image, each.reason) for each in selection.left_out] == [(f"{n}.jpg", "excluded") for n in (1, 3)]
         assert selection.counts == {"found": 4, "usable": 2, "chosen": 2, "benchmark_images": 2}
+
+
+def test_a_benchmarks_damaged_image_is_named_and_the_rest_are_excluded(benchmarks, tmp_path, capsys):
+    write(tmp_path / "bench/damaged.jpg", "no picture")
+    assert cccaption._select_photos(benchmarks("bench")).images == ["0.jpg", "2.jpg"]
+    assert "damaged.jpg: it isn't an image" in capsys.readouterr().err
 
 
 def test_a_path_that_would_exclude_nothing_or_everything_is_an_error(benchmarks, tmp_path):

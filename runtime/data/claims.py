@@ -15,11 +15,11 @@ _PLACE = r"(?:on|in|at|to|by|for|near|next|adjacent|(?:be|in|out)side|behind|und
 _IS = r"(?:is|are|was|were|has|have|can(?= be))"
 _HAS = r"(?:has|have|shows|showcases|depicts|features|contains|includes?|displays|holds|wears)"
 _VERB = rf"(?:{_IS}|{_HAS}|see|consists|stands|stand(?= here| {_PLACE} )|sits?|lies?|rests?)"
-_PARTICIPLE = r"(?!(?:build|ceil|paint|rail|din|liv|park|cutt)ing\b)(?:\w{3,}(?:ing|ed)|made|visible)"
+_PARTICIPLE = r"(?!(?:build|ceil|paint|rail|din|liv|park|cutt|cook)ing\b)(?:\w{3,}(?:ing|ed)|made|visible)"
 _WORD = rf"(?!(?:{_ARTICLE}|{_PLACE}|{_VERB}|and|with|of|its?|s?he|they|them|there|this|these|one|etc)\b)[\w'-]+"
 _THING = rf"(?:{_ARTICLE} ){{0,2}}{_WORD}(?:(?:,| and)? {_WORD}){{0,4}}?"
 _NOUN_PHRASE = re.compile(rf"(?i)({_THING})((?: (?:{_PLACE}|{_PARTICIPLE}|with|of)\b[^,]*)?)")  # and its tail
-_NO_NOUN = re.compile(rf"(?:{_PLACE}|{_PARTICIPLE}|with|among)\b|(?:black|white|red|green|blue|yellow|brown|\w+ly)$")
+_NO_NOUN = re.compile(rf"(?:{_PLACE}|{_PARTICIPLE}|\w+ly|with|among)\b|(?:black|white|red|green|blue|yellow|brown)$")
 _PLURAL = r"(?:\w[^\Wsui]s|skis|people|\b(?:wo)?men|children)\b"
 _MASS = r"\b(?:grass|water|snow|sand|food|text|bread|rice|meat|cheese|broccoli|furniture|greenery|sky|\w+ware)"
 _DOUBT = re.compile(  # how far these words reach is unknown
@@ -28,17 +28,20 @@ _DOUBT = re.compile(  # how far these words reach is unknown
     |only|or|either|if|unless|whether|when|because|(?:al)?though|may|might|could|would|should|must|maybe|perhaps
     |\w*likely|possibl\w+|potential\w*|probably|presumably|apparently|seem\w*|appears?|like|think|suggest\w*
     |indicat\w+|impl[yi]\w*|says?|reads?|that|which|who|what|where|how|between|both|each|together|respectively|mix
-    |blend|combination)\b"""
+    |blend|combination|once|until)\b"""
 )
 # Words that only announce what follows are dropped, since a small judge's verdict changes with them.
 _GREETING = re.compile(r"of course|sure|certainly|here(?: is|'s) a (?:detailed |brief )?description( of the image)?")
 _IMAGE = r"(?:the|this) (?:same )?(?:image|picture|photo|photograph)"
 _SEEN = r"(?:(?:i|we|you) (?:can |also |even ){0,3}(?:see|observe|find)|there(?:'s| is| are)(?: also)?)"
-_LISTS = rf"{_HAS}|including|featuring|such as|(?:is|are) (?:holding|wearing|carrying|(?:(?!and )\w+ ){{1,3}}with)"
+_LISTS = (
+    rf"{_HAS}|including|featuring|such as|(?:is|are) (?:holding|wearing|carrying|(?:(?!and )\w+ ){{1,3}}(?:with|by))"
+)
 _WHERE = rf"{_PLACE}(?: (?!(?:{_VERB}|and|{_SEEN})\b)[\w-]+){{1,10}}?"
 _FRAME = re.compile(
-    rf"(?i)(?:and |also,? |here,? )?(?:(?:in {_IMAGE},? )?(?:(?P<where>{_WHERE}),? )?"
-    rf"(?:{_SEEN} |(?<= )(?:is|are) ){{1,2}}|{_IMAGE} (?:also )?(?:{_HAS}|consists of) )(?:a scene with )?"
+    rf"(?i)(?:and |also,? |here,? )?(?:(?:in {_IMAGE},? )?(?:({_WHERE}),? )?(?:{_SEEN} ){{1,2}}"
+    rf"|({_PLACE} (?:the )?\w+) (?:is|are) (?={_ARTICLE} )"
+    rf"|{_IMAGE} (?:also )?(?:{_HAS}|consists of) (?:a scene with )?)"
 )
 
 
@@ -85,7 +88,8 @@ def _items(clause: str, is_labelled: bool) -> list[str]:
     if _DOUBT.search(clause):
         return [clause]
     if (frame := _FRAME.match(clause)) and (things := _listed(clause[frame.end() :])):
-        return [(f"{frame['where']}, " if frame["where"] else "") + _there_is(each) for each in things]
+        where = frame[1] or frame[2]
+        return [f"{where}, {_there_is(each)}" if where else _there_is(each) for each in things]
     lead = re.match(rf".* (?:{_LISTS}) (?!been )", clause)
     if lead and (things := _listed(clause[lead.end() :], share_verb=True)):
         return [lead[0] + each for each in things]
@@ -97,7 +101,7 @@ def _items(clause: str, is_labelled: bool) -> list[str]:
         return [clause]
     if predicate:  # it may hold only of them all
         return [*map(_there_is, things), clause]
-    if "," not in subjects and any(each.count(" ") > 1 for each in things):  # "A man and a woman walk"
+    if len(things) == 2 and any(each.count(" ") > 1 for each in things):  # "A man and a woman walk"
         return [clause]
     return things if is_labelled else list(map(_there_is, things))
 

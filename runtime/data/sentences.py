@@ -171,7 +171,8 @@ def sentences_as_written(text: str) -> list[str]:
 def without_unfinished(text: str) -> str:
     """A text that was cut off, up to the end of its last whole sentence or line."""
     *_, last = _sentences(text.rpartition("\n")[2])
-    return text if is_finished(last) else text.removesuffix(last).rstrip()
+    is_whole = is_finished(last) and not LIST_MARKERS.fullmatch(last.strip())  # "2." only begins an item
+    return text if is_whole else text.removesuffix(last).rstrip()
 
 
 def is_finished(sentence: str) -> bool:

@@ -58,6 +58,8 @@ def test_a_safe_cut_is_made(caption, claims):
         "The cat is small and the dog is big and has a bone.",
         "The yard is ringed by a fence, and across the road, there are trees.",
         "Four stools are arranged in a square on a wooden deck.",
+        "On the left side the man is wearing a hat.",
+        "The board has small holes, typically used to hold parts.",
         "Overall, the room is tidy.",
         "A man and a woman walk.",
         'The sign has "Fish and Chips" and a fish.',
@@ -101,6 +103,7 @@ def test_degenerate_runs_keep_the_last_claim(unit):
         ("A cat. A dog.", "A cat. A dog."),
         ("A cat. It is 3.5", "A cat."),
         ("- A cat\n- A dog in", "- A cat"),
+        ("1. A cat.\n2.", "1. A cat."),
         ("A cat and a", ""),
     ],
 )

@@ -58,12 +58,13 @@ def audit(
         by_text, ratios, lost, unparsed = dict(zip(texts, scores, strict=True)), {}, [], []
         for kind, (better, worse) in pairs.items():
             high, low = by_text[better], by_text[worse]
-            if math.isnan(high.reward - low.reward):
-                unparsed.append("a judge gave no verdict")
-                continue
-            ratios[f"reward_wins/{kind}"] = (float(high.reward > low.reward + _TIE), 1.0)
+            is_scored = not math.isnan(high.reward - low.reward)  # a comparison with NaN is false
+            ratios[f"reward_wins/{kind}"] = (float(high.reward > low.reward + _TIE), float(is_scored))
             if kind in _FALSE:
-                ratios[f"correctness_wins/{kind}"] = (float(high.correctness > low.correctness + _TIE), 1.0)
+                wins = is_scored and high.correctness > low.correctness + _TIE
+                ratios[f"correctness_wins/{kind}"] = (float(wins), float(is_scored))
+            if not is_scored:
+                unparsed.append("a judge gave no verdict")
             if high.reward <= low.reward + _TIE:
                 lost.append(f"{worse.text} ({low.reward:.3f}) earns no less than {better.text} ({high.reward:.3f})")
         items.append(Item(each.dataset, each.name, ratios, doubted=lost, replies=len(pairs), unparsed=unparsed))

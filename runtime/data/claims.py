@@ -16,7 +16,7 @@ _IS = r"(?:is|are|was|were|has|have|can(?= be))"
 _HAS = r"(?:has|have|shows|showcases|depicts|features|contains|includes?|displays|holds|wears)"
 _VERB = rf"(?:{_IS}|{_HAS}|see|consists|stands|stand(?= here| {_PLACE} )|sits?|lies?|rests?)"
 _PARTICIPLE = r"(?!(?:build|ceil|paint|rail|din|liv|park|cutt|cook)ing\b)(?:\w{3,}(?:ing|ed)|made|visible)"
-_WORD = rf"(?!(?:{_ARTICLE}|{_PLACE}|{_VERB}|and|with|of|its?|s?he|they|them|there|this|these|one|etc)\b)[\w'-]+"
+_WORD = rf"(?!(?:{_ARTICLE}|{_PLACE}|{_VERB}|and|with|of|its?|s?he|they|them|there|this|these|one|all|etc)\b)[\w'-]+"
 _THING = rf"(?:{_ARTICLE} ){{0,2}}{_WORD}(?:(?:,| and)? {_WORD}){{0,4}}?"
 _NOUN_PHRASE = re.compile(rf"(?i)({_THING})((?: (?:{_PLACE}|{_PARTICIPLE}|with|of)\b[^,]*)?)")  # and its tail
 _NO_NOUN = re.compile(rf"(?:{_PLACE}|{_PARTICIPLE}|\w+ly|with|among)\b|(?:black|white|red|green|blue|yellow|brown)$")
@@ -91,7 +91,7 @@ def _items(clause: str, is_labelled: bool) -> list[str]:
         where = frame[1] or frame[2]
         return [f"{where}, {_there_is(each)}" if where else _there_is(each) for each in things]
     lead = re.match(rf".* (?:{_LISTS}) (?!been )", clause)
-    if lead and (things := _listed(clause[lead.end() :], share_verb=True)):
+    if lead and len(things := _listed(clause[lead.end() :], share_verb=True)) > 1:
         return [lead[0] + each for each in things]
 
     subjects, *predicate = re.split(rf" (?={_VERB} )", clause[:1].lower() + clause[1:], maxsplit=1)
@@ -101,7 +101,7 @@ def _items(clause: str, is_labelled: bool) -> list[str]:
         return [clause]
     if predicate:  # it may hold only of them all
         return [*map(_there_is, things), clause]
-    if len(things) == 2 and any(each.count(" ") > 1 for each in things):  # "A man and a woman walk"
+    if len(things) == 2 and " and " in subjects and subjects.count(" ") > 4:  # "A man and a woman walk"
         return [clause]
     return things if is_labelled else list(map(_there_is, things))
 
@@ -112,7 +112,7 @@ def _listed(text: str, share_verb: bool = False) -> list[str]:
     things = [last]
     for left, joint in reversed(list(zip(rest[::2], rest[1::2], strict=True))):  # "a sturdy, metal frame" stays whole
         right = things[0]
-        ends_in_noun = re.search(rf"(?:{_PLURAL}|{_MASS})$", left) or " " not in right
+        ends_in_noun = re.search(rf"(?:{_PLURAL}|{_MASS})$", left) or re.fullmatch("[a-z-]+", right)
         if re.fullmatch(rf"(?i)an? (?!few|.* {_PARTICIPLE}){_THING}", left):  # "a cup and red plates"
             ends_in_noun = ends_in_noun or re.match(rf"\S+ \w*{_PLURAL}(?: {_PLACE} |$)", right)
         is_bare_noun = ends_in_noun and not _NO_NOUN.match(right) and not re.search(" (?:of|for) ", left)

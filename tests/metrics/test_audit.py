@@ -10,7 +10,7 @@ from PIL import Image
 import rewards
 from metrics.audit import caption_pairs, likely_inventions
 from metrics.benchmarks.references import Reference
-from tests.evaluation import Endpoint, coco, refusal, run, write
+from tests.evaluation import Endpoint, any_loss, coco, refusal, run, write
 
 LABELS = {"red": ["cup", "fork"], "green": ["bus", "car"], "blue": ["cow", "dog"]}
 CLAIMS = ("--sub-captions", "claims", "--max-sub-captions", 0, "--error-cost", 0.1, "--weights", "form", 0.3)
@@ -48,7 +48,7 @@ def wins(summary, of="reward"):
 
 def test_the_papers_reward_has_gaps_even_with_perfect_judges_and_the_remedies_close_them(audited):
     gaps = {kind for kind, share in wins(audited(careful)).items() if share < 1}
-    assert gaps == {"sentence_repeated", "bare_list", "list_of_sentences", "cut_off"}
+    assert gaps == {"sentence_repeated", "bare_list", "list_of_sentences"}
     assert list(wins(audited(careful, *CLAIMS)).values()) == [1] * 9
 
 
@@ -64,6 +64,7 @@ def test_an_extra_term_sees_the_real_image(audited, monkeypatch):
     assert seen == {(255, 0, 0), (0, 128, 0), (0, 0, 255)}
 
 
+@any_loss()
 def test_an_unusable_verdict_leaves_its_pair_out(audited):
     summary = audited(lambda text, colour: "x" if colour == "red" else careful(text, colour))
     assert summary["counts"]["reward_wins/cut_off"] == 2 and summary["reward_wins/invented_in_run_on"] == 1

@@ -99,7 +99,7 @@ def test_the_flag_that_is_named_for_reasoning_helps_and_keeps_saved_replies(pris
             m.ask(server.model, [Ask("x")])
         advice = refusal(*prism, "--judge", server.model).split()[-2:]
         server.script = script
-        run(*prism, "--judge", server.model)
+        assert "50.0% went unscored" in refusal(*prism, "--judge", server.model)
         server.requests.clear()
         run(*prism, "--judge", server.model, *advice)
     assert (summary(tmp_path / "out")["unparsed"], len(server.requests)) == (0, 1)

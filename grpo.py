@@ -19,8 +19,8 @@ A rank is one process, usually with one GPU. Every rank runs this file, on its o
     P  tokens of the prompt     T  of the longest caption   V  tokens in the vocabulary
 
 We depart from the paper in one place: an image's queries have chances that sum to k, where its supplement has them sum
-to 1. It doesn't give its batch sizes, ε, β or sampling settings, nor how a caption is split into the claims that are
-judged for correctness, so those are ours. docs/method.md lists every choice, and where the `small` preset differs.
+to 1. It doesn't give its batch sizes, ε, β or sampling settings, nor how a caption is split into the sub-captions that
+are judged for correctness, so those are ours. docs/method.md lists every choice, and where the `small` preset differs.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -45,7 +45,7 @@ from runtime.cluster.placement import Models, Node, check_node, plan_cards
 from runtime.cluster.policy import Policy, whole
 from runtime.data import Dataset, Example
 from runtime.data.prompts import read_prompts
-from runtime.data.splits import load_splits, subset
+from runtime.data.splits import load_splits
 from runtime.engine import Completion, Engine
 from runtime.engine.models import Prompt
 from runtime.engine.packing import Batch
@@ -53,9 +53,10 @@ from runtime.errors import UserError, user_errors
 from runtime.gpus import count_ranks
 from runtime.progress import waiting
 from runtime.run import Run
+from runtime.run.alarms import Alarms, together, trial_captions
 from runtime.run.config import read_command_line
 from runtime.run.figures import UpdateLog, check_terms, note_advantages, summarise, timed
-from runtime.run.probe import probe, report_probe, trial_captions
+from runtime.run.probe import probe, report_probe
 from runtime.run.resume import changed_from, resume_hint, resumed_prompts, resumed_settings
 from runtime.run.scoring import as_loaded, judge_engines
 from runtime.seeds import derive_seed
@@ -181,7 +182,7 @@ def check_packing(policy: Policy) -> None:
     packed = torch.zeros_like(plain)
     for batch in policy.micro_batches(captions, budget=10**6):
         packed[batch.members] = packed_logprobs(policy, batch, mask[batch.members])
-    difference = (plain - packed)[mask].abs().mean().item()
+    difference = ((plain - packed).abs().sum(dim=1) / mask.sum(dim=1)).max().item()  # a fault may touch one caption
     rounding = 1e-3 if policy.dtype == torch.float32 else 0.15
     if not difference <= rounding:  # so NaN fails too
         raise UserError(
@@ -310,6 +311,7 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(parameters, s.lr, weight_decay=s.weight_decay, fused=True)
         query_counts = [len(example.queries) for example in examples]
         self.sampler = QuerySampler(query_counts, s.queries_per_image, s.variance_weight, s.seed)
+        self.alarms = Alarms(s.force)
 
     def step(self, items: list[LoadedExample], epoch: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """One step of GRPO on this rank's B images. Returns the figures and the judged groups, for the logs."""
@@ -340,6 +342,7 @@ class Trainer:
         # 5. Update the policy.
         with timed(seconds, "update"):
             figures = update(groups, advantages, self.models, self.optimizer, s)
+        self.alarms.check(figures)
 
         # 6. Copy its weights to the engine, so that the next step samples from the new policy.
         with timed(seconds, "sync"):
@@ -361,7 +364,8 @@ class Trainer:
         """Sample `n` captions for each image, to face the given queries or else all of them."""
         seeds = [derive_seed(self.s.seed, occasion, item.index) for item in items]
         prompts = [Prompt(self.s.prompt, item.picture) for item in items]
-        captions = self.engine.generate(prompts, seeds, n, self.s.max_new_tokens, self.s.temperature)  # [B][n]
+        with together(self.cluster):  # if one rank's engine fails, all ranks stop
+            captions = self.engine.generate(prompts, seeds, n, self.s.max_new_tokens, self.s.temperature)  # [B][n]
         groups = []
         for i, item in enumerate(items):
             query_ids = queries[i] if queries else list(range(len(item.example.queries)))
@@ -370,28 +374,29 @@ class Trainer:
 
     def judge(self, groups: list[Group]) -> tuple[list[list[Score]], list[dict[str, Any]]]:
         """This rank's scores, and all ranks' groups as the logs hold them."""
-        scores = score_groups(groups, self.judges, **self.s.reward_rules)
+        with together(self.cluster):
+            scores = score_groups(groups, self.judges, **self.s.reward_rules)
         records = self.cluster.gather(list(map(group_record, groups, scores)))
         return scores, sorted(records, key=lambda record: record["position"])
 
     def fit(self, schedule: Schedule, last_step: int, held_out: Dataset | None) -> None:
         """The loop: go from the last checkpoint, or else from the start, to `last_step`."""
         s, run = self.s, self.run
-        run.restore(self.policy, self.optimizer, self.sampler.contributions)
+        has_sampler = run.restore(self.policy, self.optimizer, self.sampler.contributions)
         self.policy.sync(self.engine)  # on a new run too, so that a broken sync shows at once
-        if not run.checkpoint and s.weighs_queries and s.sampler_start != "uniform":
+        if not has_sampler and s.weighs_queries and s.sampler_start != "uniform":
             self._start_sampler()
-        if not run.checkpoint and held_out:
-            self.validate(held_out.examples, 0)
+        if held_out and run.validation_is_due(run.step):
+            self.validate(held_out.examples, run.step)
 
         steps = range(run.step + 1, last_step + 1)
         batches = self.loader.stream(self.examples, map(schedule.batch, steps), self.models.image_engines)
         for step, items in zip(self.cluster.progress(steps, "Training", done=run.step), batches, strict=True):
             figures, records = self.step(items, schedule.epoch(step))
-            run.log_step(step, last_step, schedule.epoch(step), figures, records)
-            if held_out and (step % s.val_every == 0 or step == last_step):
+            run.log_step(step, schedule.epoch(step), figures, records)
+            if held_out and run.validation_is_due(step):
                 self.validate(held_out.examples, step)
-            run.save_if_due(step, last_step, self.policy, self.optimizer, self.sampler.contributions)
+            run.save_if_due(step, self.policy, self.optimizer, self.sampler.contributions)
 
     def validate(self, examples: list[Example], step: int) -> None:
         """Score held-out images on all their queries, with the same seeds each time."""
@@ -399,7 +404,7 @@ class Trainer:
         for items in self.loader.sweep(examples, self.models.image_engines, label="Validating"):
             _, judged = self.judge(self.rollout(items, self.s.group_size, "validation"))
             records += judged
-        self.run.log_validation(step, self._summary(records), records)
+        self.run.log_validation(step, self._summary(records), records, self.policy)
 
     def _summary(self, records: list[dict[str, Any]]) -> dict[str, Any]:
         return summarise(records, self.s.term_weights, self.s.normalise_terms and self.s.divide_by_std)
@@ -409,14 +414,18 @@ class Trainer:
         judge: Any = self.judges.completeness
         on_images, m = self.s.sampler_start == "image", self.s.sampler_tries
         engine = self.models.engines["completeness" if on_images else "policy"]
-        measured = self.run.saved_contributions()  # pairs of an example's index and its contributions
+        saved = self.run.saved_start(measured_by=[QuerySampler, Judges])  # by this run, or one on the same data
+        measured = self.cluster.on_main(saved.load)  # pairs of an example's index and its contributions
         for items in self.loader.sweep(self.examples, [engine], len(measured), "Starting the sampler"):
-            if on_images:
-                tries = tries_on_images(judge, items, m)  # [B][m, queries]
-            else:
-                tries = tries_on_captions(judge, self.rollout(items, m, "start"))
+            groups = [] if on_images else self.rollout(items, m, "start")
+            with together(self.cluster):  # [B][m, queries]
+                tries = tries_on_images(judge, items, m) if on_images else tries_on_captions(judge, groups)
             mine = [(item.index, initial_contributions(own).tolist()) for item, own in zip(items, tries, strict=True)]
-            measured += self.run.save_contributions(self.cluster.gather(mine))
+            results = self.cluster.gather(mine)
+            self.cluster.on_main(functools.partial(saved.add, results))
+            self.run.stop_if_warned()
+            measured += results
+        self.cluster.on_main(saved.share)
         for example, contributions in measured:
             self.sampler.contributions_of(example)[:] = contributions
 
@@ -430,7 +439,7 @@ class Settings(RunSettings):
 
     preset: Literal["paper", "one-gpu", "small"] = "paper"  # the defaults that other flags override
     seed: int = 0  # of every random draw
-    limit: int | None = None  # train on a seeded subset of this many images
+    limit: int | None = None  # train on this many images, the same ones whatever the seed
 
     # The captioner
     policy: str = "Qwen/Qwen3-VL-2B-Instruct"  # the captioner: a hub name or a folder
@@ -480,7 +489,7 @@ class Settings(RunSettings):
     weights: Weights = field(default_factory=dict, hash=False)  # of extra reward terms, by their names in rewards.py
     normalise_terms: bool = False  # normalise each reward term within its group before mixing them, as in GDPO
     sub_captions: Unit = "sentences"  # judge whole sentences, or claims of one object, attribute or relation each
-    judge_threshold: float = 0.5  # the correctness judge's score that counts as even odds
+    judge_threshold: float | None = 0.5  # the correctness score that counts as even odds; None for the judge's own
     error_cost: float | None = None  # the share of correctness that each false sub-caption costs, in place of the mean
 
     @property
@@ -488,6 +497,12 @@ class Settings(RunSettings):
         """The arguments of `score_groups`."""
         rules = {"alpha": self.alpha, "max_sub_captions": self.max_sub_captions, "weights": self.weights}
         return rules | {"unit": self.sub_captions, "error_cost": self.error_cost}
+
+    @property
+    def threshold(self) -> float:
+        """A judge's own is 0.5, but for the one that was measured."""
+        measured = {("HuggingFaceTB/SmolVLM-256M-Instruct", "yesno"): 0.03}
+        return self.judge_threshold or measured.get((self.correctness_judge, self.correctness_style), 0.5)
 
     @property
     def term_weights(self) -> dict[str, float]:
@@ -546,7 +561,7 @@ PRESETS = {
         correctness_style="yesno",
         sub_captions="claims",
         max_sub_captions=0,
-        judge_threshold=0.03,
+        judge_threshold=None,
         error_cost=0.05,
         queries_per_image=10,
         sampler_start="uniform",
@@ -566,11 +581,12 @@ def load_models(
     judges: Judges | None = None,
     prompts: dict[str, str] | None = None,
     images: Iterable[Path] = (),
+    commits: Mapping[str, str] | None = None,
 ) -> tuple[Models, Judges]:
     """The policy, its reference and the engines, with `judges` or else the judge models that `s` names."""
     if judges:
         _check_custom_judges(s, judges)
-    node = Node(s, cluster, {} if judges else _judge_models(s), images)  # refuses what wouldn't fit
+    node = Node(s, cluster, {} if judges else _judge_models(s), images, commits or {})  # refuses what wouldn't fit
     policy = node.load_policy()
     # π_ref is the model that `s.policy` names, frozen. No update or checkpoint ever touches it, even on a resume.
     reference = node.load_reference(policy) if s.beta > 0 else None
@@ -603,7 +619,7 @@ def _model_judges(s: Settings, engines: dict[str, Engine], prompts: dict[str, st
     if engine := engines.get("completeness"):
         completeness = ModelCompletenessJudge(engine, s.completeness_style, s.soft_completeness, prompts)
     if engine := engines.get("correctness"):
-        correctness = ModelCorrectnessJudge(engine, s.correctness_style, prompts, s.judge_threshold)
+        correctness = ModelCorrectnessJudge(engine, s.correctness_style, prompts, s.threshold)
     return Judges(completeness, correctness)
 
 
@@ -631,24 +647,24 @@ def train(s: Settings, judges: Judges | None = None) -> None:
     This is one rank's work: starting `s.processes` ranks, and `s.check`, are left to `main`.
     """
     s = resumed_settings(s, changed_from(PRESETS, s))
+    s = dataclasses.replace(s, judge_threshold=s.threshold)  # so that the record holds the number
     check_terms(EXTRA_TERMS, s.weights)
     cluster = Cluster(s.timeout_minutes)
     with Run(s, cluster) as run:
         prompts = resumed_prompts(s.out, s.judge_prompts, PROMPTS)
-        dataset, held_out = cluster.on_main(lambda: load_splits(s, s.out / "images", run.data_digests()))
-        dataset = subset(dataset, s.limit, s.seed)
-        schedule = Schedule(len(dataset.examples), s.images_per_step, s.seed)
-        last_step = s.steps or s.epochs * schedule.steps_per_epoch
-        run.check(last_step, dataset, held_out, prompts, judges)
+        record = run.read_data(prompts, [s.policy] if judges else [s.policy, *_judge_models(s).values()], judges)
+        examples = record.dataset.examples
 
         with waiting("Loading the models"):
-            trainer = Trainer(s, run, dataset.examples, *load_models(s, cluster, judges, prompts, run.images()))
+            trainer = Trainer(s, run, examples, *load_models(s, cluster, judges, prompts, run.images(), record.commits))
             check_packing(trainer.policy)
-        if judges is None and not run.checkpoint:
-            cluster.on_main(lambda: report_probe(probe(trainer.judges, trainer.loader.picture), s, PRESETS[s.preset]))
+            run.check_export(trainer.policy)
+        with together(cluster):
+            if cluster.is_main and record.is_new and judges is None:
+                report_probe(probe(trainer.judges, trainer.loader.picture), s)
         run.begin()
-        trainer.fit(schedule, last_step, held_out)
-        run.finish(trainer.policy)
+        trainer.fit(Schedule(len(examples), s.images_per_step, s.seed), record.last_step, record.held_out)
+        run.finish(trainer.policy, trainer.optimizer)
 
 
 def _defaults(preset: str | None, has_data: bool) -> Settings:

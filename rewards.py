@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from runtime.data.claims import split_claims
 from runtime.data.queries import Query
 from runtime.data.sentences import gist, is_finished, sentences_as_written, split_sentences, without_unfinished
 from runtime.engine import Completion
+from runtime.errors import UserError
 from runtime.seeds import random_stream
 
 Unit = Literal["sentences", "claims"]  # what a sub-caption is
@@ -31,6 +33,7 @@ class Score:
     answers: list[Verdict]  # for each of the group's queries
     ratings: dict[str, Verdict]  # for each sub-caption judged
     terms: dict[str, float] = field(default_factory=dict)  # every term by name, unweighted; an unasked judge's is 0
+    queries_asked: int = 0  # none, if the caption had nothing for the judge to read
 
 
 @dataclass
@@ -130,7 +133,7 @@ def score_groups(
 
             terms = {"completeness": completeness, "correctness": correctness}
             for name, term in EXTRA_TERMS.items():
-                terms[name] = float(term(caption))
+                terms[name] = _finite(term(caption), f"The reward's term '{name}'", caption.text)
             for name, weight in (weights or {}).items():
                 reward += weight * terms[name]
 
@@ -141,6 +144,7 @@ def score_groups(
                 answers=own_answers,
                 ratings=own_ratings,
                 terms=terms,
+                queries_asked=len(own_answers) if _judged_text(caption, unit) else 0,
             )
             scores[g].append(score)
     return scores
@@ -159,8 +163,8 @@ def _answer_queries(groups: list[Group], judge: CompletenessJudge, unit: Unit) -
                     owners.append((g, c))
                 else:  # an empty caption earns nothing, not even what the judge could guess
                     answers[g, c].append(Verdict(0.0))
-    for owner, verdict in zip(owners, judge.answer(asked), strict=True):
-        answers[owner].append(verdict)
+    for owner, (text, _), verdict in zip(owners, asked, judge.answer(asked), strict=True):
+        answers[owner].append(_checked(verdict, "completeness", judge, text))
     return answers
 
 
@@ -176,8 +180,22 @@ def _rate_sub_captions(
                 owners.append((g, c))
     ratings: dict[tuple[int, int], dict[str, Verdict]] = defaultdict(dict)
     for owner, (_, sub_caption), verdict in zip(owners, asked, judge.rate(asked), strict=True):
-        ratings[owner][sub_caption] = verdict
+        ratings[owner][sub_caption] = _checked(verdict, "correctness", judge, sub_caption)
     return ratings
+
+
+def _checked(verdict: Verdict, role: str, judge: object, text: str) -> Verdict:
+    if verdict is not UNSCORED:
+        _finite(getattr(verdict, "score", None), f"The {role} judge, {type(judge).__name__},", text)
+    return verdict
+
+
+def _finite(value: Any, source: str, text: str) -> float:
+    """One NaN would spoil its group's advantages, then a whole update, and stay in the sampler for good."""
+    with suppress(TypeError, ValueError):
+        if math.isfinite(value):
+            return float(value)
+    raise UserError(f"{source} gave {value!r} for {text[:200]!r}. It must give a finite number for every caption")
 
 
 def shuffle_scores(group: Group, scores: list[Score]) -> list[Score]:
@@ -188,8 +206,9 @@ def shuffle_scores(group: Group, scores: list[Score]) -> list[Score]:
 def group_record(group: Group, scores: list[Score]) -> dict[str, Any]:
     """A judged group as plain data, for the logs alone: a line of rollouts.jsonl."""
     queries = []
-    for index, query in zip(group.query_ids, group.queries, strict=True):
-        queries.append({"index": index, "question": query.question, "answer": query.options[query.answer]})
+    if any(score.queries_asked for score in scores):
+        for index, query in zip(group.query_ids, group.queries, strict=True):
+            queries.append({"index": index, "question": query.question, "answer": query.options[query.answer]})
     captions = []
     for caption, score in zip(group.captions, scores, strict=True):
         captions.append(
@@ -201,7 +220,8 @@ def group_record(group: Group, scores: list[Score]) -> dict[str, Any]:
                 "completeness": score.completeness,
                 "correctness": score.correctness,
                 "terms": score.terms,
-                "answers": [verdict.score for verdict in score.answers],
+                "answers": [verdict.score for verdict in score.answers] if queries else [],
+                "queries_asked": score.queries_asked,
                 "sub_captions": [{"text": text, "score": verdict.score} for text, verdict in score.ratings.items()],
                 "cut": any(verdict.cut for verdict in [*score.answers, *score.ratings.values()]),
             }

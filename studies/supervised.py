@@ -8,7 +8,7 @@ import torch
 from transformers import get_cosine_schedule_with_warmup
 
 from grpo import token_logprobs
-from runtime.cluster.launch import Warned, was_warned
+from runtime.cluster.launch import Warned, has_work_to_save, was_warned
 from runtime.cluster.policy import Policy, whole
 from runtime.engine.models import Prompt
 from runtime.engine.packing import Continuation
@@ -37,6 +37,7 @@ def finetune(
     if checkpoint:
         load_checkpoint(checkpoint, policy, optimizer)
     cluster.on_main(lambda: recover_log(log, lambda line: line["step"] <= done))
+    has_work_to_save.set()
 
     for step in cluster.progress(range(done + 1, steps + 1), "Supervised training", done):
         loss = _backward(policy, batch(step), micro_batch_tokens)
@@ -49,12 +50,13 @@ def finetune(
         optimizer.zero_grad()
         if cluster.is_main:
             append_lines(log, [{"step": step, "loss": loss, "lr": rate, "grad_norm": grad_norm}])
-        warned = any(cluster.gather([was_warned()]))
+        warned = cluster.gather(was_warned())
         if (step % save_every == 0 or warned) and step < steps:
             save_checkpoint(out, step, policy, optimizer, {}, keep=1)
             if warned:
-                raise Warned
+                raise Warned(warned[0])
     export_model(out / "final", policy)
+    has_work_to_save.clear()
     cluster.on_main(lambda: tidy_if_finished(out))
 
 

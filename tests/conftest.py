@@ -1,4 +1,5 @@
 import os
+import shutil
 
 # Before anything imports vLLM or the hub's client: tests stay on this machine.
 os.environ.update(
@@ -33,6 +34,24 @@ def data(tmp_path_factory):
     from tests.helpers import write_data
 
     return write_data(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def held_out(tmp_path_factory):
+    """A validation file of three other pictures."""
+    from tests.helpers import write_data
+
+    return write_data(tmp_path_factory.mktemp("held-out"), [(48, 64), (64, 48), (40, 40)])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_user_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_shared_sampler_start(no_user_cache):
+    shutil.rmtree(os.path.join(os.environ["XDG_CACHE_HOME"], "cccaption", "sampler-starts"), ignore_errors=True)
 
 
 @pytest.fixture

@@ -61,7 +61,8 @@ def test_without_data_the_example_runs_and_says_so(models, tmp_path):
         "--completeness-judge",
         models["llama"],
     )
-    sizes = "--steps", 1, "--max-new-tokens", 4, "--max-pixels", 4096
+    sizes = "--steps", 1, "--max-new-tokens", 4, "--max-pixels", 4096, "--force"
     output = finish(start("grpo.py", *tiny, *sizes, "--out", tmp_path, PYTHONIOENCODING="ascii"))
     assert "built-in example, with the small preset" in output.splitlines()[0]
+    assert "they aren't held out" in output and not (tmp_path / "best").exists()
     assert "chelsea.png\n  before" in output and output.endswith(f"Report: {tmp_path / 'report.html'}\n")

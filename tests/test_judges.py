@@ -140,39 +140,41 @@ class Blind:
         return [Verdict(len(sentence) / 100) for _, sentence in items]
 
 
-PAPER, SMALL = grpo.PRESETS["paper"], grpo.PRESETS["small"]
+SMALL = grpo.PRESETS["small"]
 
 
 @pytest.mark.parametrize(
-    ("changes", "warned"),
+    ("changes", "threshold"),
     [
-        ({}, False),
-        ({"correctness_judge": "larger"}, True),
-        ({"correctness_style": "score"}, True),
-        ({"correctness_judge": "larger", "judge_threshold": 0.2}, False),
+        ({}, 0.03),
+        ({"correctness_judge": "larger"}, 0.5),
+        ({"correctness_style": "score"}, 0.5),
+        ({"correctness_judge": "larger", "judge_threshold": 0.03}, 0.03),
     ],
 )
-def test_a_presets_threshold_is_not_silently_given_to_another_judge(changes, warned, capsys):
-    report_probe({"auc": 1}, replace(SMALL, **changes), SMALL)
-    assert ("--judge-threshold 0.5" in capsys.readouterr().err) == warned
+def test_smalls_threshold_belongs_to_its_own_judge(changes, threshold):
+    judges = grpo._model_judges(replace(SMALL, **changes), {"correctness": object()}, {})
+    assert judges.correctness.threshold == threshold
 
 
 def test_the_probe_passes_a_good_judge(capsys):
     figures = probe(Judges(Knowing(), Knowing()), lambda path: path)
     assert figures == {"accuracy": 1, "auc": 1, "image_effect": 1}
-    report_probe(figures, grpo.Settings(), PAPER)
+    report_probe(figures, grpo.Settings())
     assert capsys.readouterr().err == ""
 
 
-def test_the_probe_warns_by_name_of_a_guessing_and_of_a_blind_judge(capsys):
+def test_the_probe_refuses_a_guessing_and_a_blind_judge_by_name():
     figures = probe(Judges(Blind(), Blind()), lambda path: path)
     assert figures == {"accuracy": 0.25, "auc": 0.5, "image_effect": 0}
-    report_probe(figures, grpo.Settings(completeness_judge="reader", correctness_judge="viewer"), PAPER)
-    warnings = capsys.readouterr().err
+    with pytest.raises(UserError, match="add --force") as error:
+        report_probe(figures, grpo.Settings(completeness_judge="reader", correctness_judge="viewer"))
+    warnings = str(error.value)
     assert "reader scores 0.25" in warnings and "viewer doesn't see the image" in warnings and "AUC of 0.50" in warnings
     assert "--completeness-style cloze" in warnings and "--correctness-style yesno" in warnings
-    report_probe(figures, SMALL, SMALL)  # which has both
-    assert "--" not in capsys.readouterr().err
+    with pytest.raises(UserError) as error:
+        report_probe(figures, SMALL)  # which has both
+    assert "-style" not in str(error.value)
 
 
 def test_a_prompt_file_sets_the_start_of_each_reply(tmp_path):

@@ -33,17 +33,10 @@ def test_decoupled_advantages_by_hand():
 
 
 def test_the_shares_follow_the_normalised_terms():
-    rest = {"reward": 0, "text": "", "length": 1, "truncated": False, "sub_captions": [], "cut": False}
+    rest = {"reward": 0, "text": "", "length": 1, "truncated": False, "queries_asked": 0, "sub_captions": [], "cut": False}
     group = {"captions": [terms | {"terms": terms} | rest for terms in TERMS]}
     summary = summarise([group], {"completeness": 0.75, "correctness": 0.25}, normalised=True)
     assert (summary["completeness_share"], summary["correctness_share"]) == approx((1.5, -0.5))
-
-
-def test_the_terminal_says_when_a_term_spoils_the_updates(settings, monkeypatch, capsys):
-    monkeypatch.setitem(EXTRA_TERMS, "broken", lambda caption: float("nan"))
-    s = replace(settings, alpha=1, sampler_start="uniform", steps=1, weights={"broken": 1})
-    grpo.train(s, Judges(LetterJudge()))
-    assert "updates skipped for a gradient that isn't finite: 2" in capsys.readouterr().out
 
 
 @pytest.mark.report

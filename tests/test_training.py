@@ -52,8 +52,8 @@ def test_the_reward_falls_if_the_advantages_sign_is_flipped(settings, monkeypatc
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
-def test_a_run_writes_its_folder_and_plain_transformers_loads_the_model(settings, models, family, capsys):
-    s = replace(settings, policy=models[family], correctness_judge=models[family], val_data=settings.data)
+def test_a_run_writes_its_folder_and_plain_transformers_loads_the_model(settings, models, held_out, family, capsys):
+    s = replace(settings, policy=models[family], correctness_judge=models[family], val_data=held_out)
     grpo.train(s := replace(s, temperature=0.6, export_every=2, freeze_vision=family == "idefics3"))
 
     first, second = log(s)
@@ -67,7 +67,7 @@ def test_a_run_writes_its_folder_and_plain_transformers_loads_the_model(settings
     assert config["format"] == 1 and config["versions"]["transformers"] == transformers.__version__
     printed = capsys.readouterr()
     assert "before (step 0)" in printed.out and str(s.out / "final") in printed.out
-    assert f"warning: the completeness judge {s.completeness_judge}" in printed.err
+    assert printed.out.count("  logprob_gap ") == 2 and "held out" not in printed.out
     assert same_weights(final_weights(s.out), load_file(s.out / "exports/step-000002/model.safetensors"))
 
     model, found = transformers.AutoModelForImageTextToText.from_pretrained(s.out / "final", output_loading_info=True)
@@ -143,13 +143,13 @@ def test_a_group_carries_its_whole_step(settings, monkeypatch):
             assert old.tolist() == approx(padded, abs=1e-4) and ref.tolist() == approx(padded, abs=1e-4)
 
 
-def test_limit_takes_a_seeded_subset(settings):
+def test_limit_takes_the_same_images_for_every_seed(settings):
     def images(name, **changes):
         return {line["image"] for line in log(quick(settings, out=settings.out / name, steps=1, **changes), "rollouts")}
 
     two, three = images("a", limit=2), images("b", limit=3)
     assert len(two) == 2 and two < three and len(three) == 3
-    assert images("c", limit=3, seed=1) != three
+    assert images("c", limit=3, seed=1) == three
 
 
 @pytest.mark.parametrize(
@@ -243,8 +243,8 @@ def test_a_run_that_failed_before_its_first_step_takes_the_advice_it_gave(settin
     assert len(log(quick(settings, steps=1))) == 1
 
 
-def test_before_and_after_are_never_from_different_validation_data(settings, tmp_path):
-    quick(settings, steps=1, val_data=settings.data)
+def test_before_and_after_are_never_from_different_validation_data(settings, held_out, tmp_path):
+    quick(settings, steps=1, val_data=held_out)
     with pytest.raises(UserError, match="--val-data: its content differs"):
         quick(settings, val_data=write_data(tmp_path / "other", [(40, 40)]))
 
@@ -334,3 +334,18 @@ def test_policy_engine_and_judge_see_one_upright_picture(settings, tmp_path, mon
     seen = [(name, picture.image) for name, picture in seen if picture.path == data.parent / "0.png"]
     assert {name for name, _ in seen} == {s.policy, s.completeness_judge, s.correctness_judge}
     assert all(image.tobytes() == upright.tobytes() for _, image in seen)
+
+
+def test_runs_on_the_same_data_and_judge_share_the_samplers_start(settings, models, tmp_path, monkeypatch):
+    look, asked = ModelCompletenessJudge.look, []
+    monkeypatch.setattr(ModelCompletenessJudge, "look", lambda *arguments: asked.append(1) or look(*arguments))
+    grpo.train(s := replace(settings, alpha=1, steps=1))
+
+    def measures_again(**changes):
+        before = len(asked)
+        grpo.train(other := replace(s, out=tmp_path / "-".join(changes), **changes))
+        return len(asked) > before or log(other, "contributions") != log(s, "contributions")
+
+    assert not measures_again(seed=1, alpha=0.5, data=write_data(tmp_path / "moved"))
+    assert measures_again(completeness_judge=models["qwen3_vl"])
+    assert measures_again(limit=4) and measures_again(sampler_tries=2)

@@ -21,17 +21,19 @@ from runtime.errors import UserError
 
 RENDEZVOUS = "CCCAPTION_RENDEZVOUS"  # names the file through which the ranks started here find each other
 WARNED = 75  # the exit code after SIGUSR1. It is the usual one for "try again later"
+_EXIT_CODES = {signal.SIGUSR1: WARNED, signal.SIGTERM: 128 + signal.SIGTERM}
 
-_warning = threading.Event()
+has_work_to_save = threading.Event()  # until a rank sets this, SIGTERM ends it at once
+_warnings: list[signal.Signals] = []
 
 
 class Warned(BaseException):
-    """All ranks raise this together, once they have saved their work after SIGUSR1."""
+    """All ranks raise this together, once they have saved their work after the signal that is its argument."""
 
 
-def was_warned() -> bool:
-    """Whether SIGUSR1 has reached this rank, or the launcher, which leaves a file for ranks that are still starting."""
-    return _warning.is_set() or os.path.exists(f"{os.environ.get(RENDEZVOUS, os.devnull)}.warned")
+def was_warned() -> list[signal.Signals]:
+    """The signals that have asked this rank to stop. The launcher passes SIGUSR1 on as a file, which can't kill."""
+    return _warnings + [signal.SIGUSR1] * os.path.exists(f"{os.environ.get(RENDEZVOUS, os.devnull)}.warned")
 
 
 def launch(work: Callable[[], None], processes: int, farewell: Callable[[], str]) -> None:
@@ -49,20 +51,26 @@ def launch(work: Callable[[], None], processes: int, farewell: Callable[[], str]
         for process in ranks:
             process.wait()
         clean_up.close()
-        _exit(f"\n{reason}. {farewell()}" if reason and rank == 0 else "", status)
+        _exit(f"\n{reason}. {farewell()}" if reason and is_first_process() else "", status)
 
     def on_signal(number: int, _: FrameType | None) -> None:
-        stop(f"Stopped by {signal.Signals(number).name}", 128 + number)
+        if number == signal.SIGTERM and ranks:
+            for process in ranks:
+                process.terminate()
+        elif number == signal.SIGUSR1 or (number == signal.SIGTERM and has_work_to_save.is_set()):
+            _warnings.append(signal.Signals(number))
+        else:
+            stop(f"Stopped by {signal.Signals(number).name}", 128 + number)
 
-    signal.signal(signal.SIGINT, on_signal)
-    signal.signal(signal.SIGTERM, on_signal)
-    signal.signal(signal.SIGUSR1, lambda *_: _warning.set())
-    signal.siginterrupt(signal.SIGUSR1, False)  # or it could break off a wait inside a library
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, on_signal)
+    for number in _EXIT_CODES:
+        signal.siginterrupt(number, False)  # or it could break off a wait inside a library
     if "RANK" in os.environ or processes == 1:
         try:
             _work_as_rank(work, rank)
-        except Warned:
-            stop("Saved and stopped after SIGUSR1" if is_first_process() else "", WARNED)
+        except Warned as warned:
+            stop(f"Saved and stopped after {warned.args[0].name}", _EXIT_CODES[warned.args[0]])
         return
     with clean_up:
         store = os.path.join(clean_up.enter_context(tempfile.TemporaryDirectory(prefix="cccaption-")), "store")
@@ -71,11 +79,14 @@ def launch(work: Callable[[], None], processes: int, farewell: Callable[[], str]
             for each, status in enumerate(statuses):
                 if status == WARNED:
                     stop("Saved and stopped after SIGUSR1", WARNED)
+                if status in (_EXIT_CODES[signal.SIGTERM], -signal.SIGTERM):
+                    stop("Stopped by SIGTERM", _EXIT_CODES[signal.SIGTERM])
                 if status:  # a rank that exits by itself has said why
                     stop(f"Rank {each} was killed by {signal.Signals(-status).name}" if status < 0 else "", 1)
-            if _warning.is_set():
+            if _warnings:
                 Path(f"{store}.warned").touch()
             time.sleep(0.1)
+    ranks.clear()  # a signal is now for this process
 
 
 def is_first_process() -> bool:
@@ -103,8 +114,9 @@ def _work_as_rank(work: Callable[[], None], rank: int) -> None:
     try:
         work()
     except Exception as error:
-        if rank:  # if rank 0 has failed too, it says so first and the launcher ends this one
-            time.sleep(3)
+        has_work_to_save.clear()
+        if rank:  # if an earlier rank has failed too, it says so first and the launcher ends this one
+            time.sleep(3 + min(rank, 8))
         _exit(f"error: {error}" if isinstance(error, UserError) else traceback.format_exc(), 1)
 
 

@@ -69,9 +69,14 @@ def _other_presets(s: Any, presets: Mapping[str, Any], chosen: Collection[str]) 
 
 
 class Node:
-    """Loads the models of a `grpo.Settings`, once it has seen that they fit. `judges` names a model for each role."""
+    """Loads the models of a `grpo.Settings`, once it has seen that they fit. `judges` names a model for each role.
 
-    def __init__(self, s: Any, cluster: Cluster, judges: dict[str, str], images: Iterable[Path] = ()) -> None:
+    `commits` pins hub models, by their names.
+    """
+
+    def __init__(
+        self, s: Any, cluster: Cluster, judges: dict[str, str], images: Iterable[Path], commits: Mapping[str, str]
+    ) -> None:
         self._s, self._cluster, self._plan = s, cluster, None
         self._engine_roles = engine_roles(judges)
         on_gpu = cluster.device.type == "cuda"
@@ -82,7 +87,7 @@ class Node:
             cluster.print("warning: this CPU has no bf16 instructions, so --precision fp32 is faster")
         square = math.isqrt(s.max_pixels), math.isqrt(s.max_pixels)
         sizes = cluster.on_main(lambda: processed_sizes(images, s.max_pixels))
-        self._spec = _viewer("policy", s)
+        self._spec = _viewer("policy", s, commits)
         own = self._spec.longest_prompt(s.prompt, sizes or [square])
         if own + s.max_new_tokens > (limit := self._spec.text_config.max_position_embeddings):
             raise UserError(
@@ -94,9 +99,9 @@ class Node:
         self._roles = {"policy": (self._spec, room + s.max_new_tokens)}
         for role, name in judges.items():
             if role == "completeness" and not (s.weighs_queries and s.sampler_start == "image"):
-                self._roles[role] = ModelSpec(name, s.max_pixels), s.judge_context
+                self._roles[role] = ModelSpec(name, s.max_pixels, revision=commits.get(name)), s.judge_context
                 continue
-            spec = _viewer(f"{role}_judge", s)
+            spec = _viewer(f"{role}_judge", s, commits)
             if (tokens := spec.longest_prompt("", {square, *sizes})) + _QUESTION_TOKENS > s.judge_context:
                 raise UserError(
                     f"An image takes up to {tokens} tokens of the {role} judge's {s.judge_context}, which leaves too "
@@ -134,8 +139,9 @@ class Node:
         return TransformersEngine(spec, context, model, dtype=self._dtype)
 
 
-def _viewer(setting: str, s: Any) -> ModelSpec:
-    spec = ModelSpec(getattr(s, setting), s.max_pixels)
+def _viewer(setting: str, s: Any, commits: Mapping[str, str]) -> ModelSpec:
+    name = getattr(s, setting)
+    spec = ModelSpec(name, s.max_pixels, revision=commits.get(name))
     if not spec.sees:
         other = ", or use --sampler-start captions or uniform" if setting == "completeness_judge" else ""
         raise UserError(f"{flag(setting)} {spec.name} can't see images; name a vision-language model{other}")

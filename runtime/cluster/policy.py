@@ -62,8 +62,8 @@ class Policy:
         # One rank uses FSDP too, for its checkpointing and for a GPU's mixed precision. A CPU's is autocast.
         mixed_on_gpu = dtype != torch.float32 and cluster.device.type == "cuda"
         self.sharded = cluster.size > 1 or activation_checkpointing or mixed_on_gpu
-        stored = dtype if self.sharded and (lora_rank or not trainable) else torch.float32
-        self.model: Any = spec.load(stored, attn_implementation=attention_by_segments()).requires_grad_(trainable)
+        self.stored = dtype if self.sharded and (lora_rank or not trainable) else torch.float32
+        self.model: Any = spec.load(self.stored, attn_implementation=attention_by_segments()).requires_grad_(trainable)
         if train_only:
             getattr(self.model.requires_grad_(False).base_model, train_only).requires_grad_(True)
         if freeze_vision:
@@ -72,6 +72,8 @@ class Policy:
         self.lora_config = lora.add_adapters(self.model, lora_rank, seed) if lora_rank else None
         # A sharded tower has to run on all ranks equally often, which rules out reusing its results.
         self.reuse_features = (freeze_vision or not trainable) and not self.sharded
+        if self.lora_config:
+            self.lora_config.revision = spec.revision
         self._adapters_off = False
         self._root: Any = _Root(self.model).eval()
         if self.sharded:

@@ -4,8 +4,8 @@ import hashlib
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +32,20 @@ class Example:
 
 @dataclass(frozen=True)
 class Dataset:
-    """The usable rows of a data file, in order."""
+    """The images of a data file, in order. Rows whose images have the same bytes make one example."""
 
     examples: list[Example]
     skipped: list[str]  # a message for each skipped row
     digest: str  # of the parsed queries and the images' bytes, so paths and formatting don't change it
     hashes: dict[Path, str] = field(default_factory=dict, repr=False, compare=False)  # of each image's bytes
+    rows: list[int] = field(default_factory=list, repr=False, compare=False)  # for each usable row, its example
+    left_out: int = 0  # of validation data, the images that are in the training data too
+
+    def only(self, kept: Collection[int]) -> "Dataset":
+        """With just the examples of these indices."""
+        places = {index: place for place, index in enumerate(sorted(kept))}
+        rows = [places[index] for index in self.rows if index in places]
+        return replace(self, examples=[self.examples[index] for index in places], rows=rows)
 
     def summary(self) -> dict[str, Any]:
         """Counts of images, queries, right answers by letter, and skipped rows."""
@@ -66,7 +74,8 @@ def load_dataset(
     """
     examples: list[Example] = []
     skipped: list[str] = []
-    hashes, digest, has_queries = {}, hashlib.sha256(), False
+    places: dict[str, int] = {}  # of the examples, by their images' hashes
+    hashes, example_of_row, digest, has_queries = {}, [], hashlib.sha256(), False
     rows = _checked_rows(_parsed_rows(Path(path), image_root, as_first_release), unpack_to)
     try:
         for row in tqdm(rows, "Checking data", unit=" rows", leave=False, disable=None):
@@ -74,9 +83,14 @@ def load_dataset(
             if row.problems:
                 skipped.append("\n".join(f"{row.place}: {problem}" for problem in row.problems))
                 continue
-            image = Path(unpack_to or image_root or Path(path).parent).absolute() / row.key
-            examples.append(Example(row.name, image, tuple(row.queries)))
-            hashes[image] = row.sha256
+            place = places.setdefault(row.sha256, len(examples))
+            example_of_row.append(place)
+            if place == len(examples):
+                image = Path(unpack_to or image_root or Path(path).parent).absolute() / row.key
+                examples.append(Example(row.name, image, tuple(row.queries)))
+                hashes[image] = row.sha256
+            else:
+                examples[place] = replace(examples[place], queries=_joined(examples[place].queries, row.queries))
             queries = [(query.question, query.options, query.answer) for query in row.queries]
             digest.update(json.dumps([row.sha256, queries]).encode())
     except UserError as error:
@@ -89,11 +103,15 @@ def load_dataset(
         remedy = "fix the rows above, as --skip-bad-rows would leave nothing" if skipped else "add a row per image"
         raise UserError(f"{list_problems(skipped)}\n{path}: no usable row; {remedy}".lstrip())
     if skipped and not skip_bad_rows:
-        count = f"{len(skipped):,} of {len(skipped) + len(examples):,} rows"
+        count = f"{len(skipped):,} of {len(skipped) + len(example_of_row):,} rows"
         raise UserError(
             "\n".join([*skipped, f"{count} can't be used. Fix them, or leave them out with --skip-bad-rows"])
         )
-    return Dataset(examples, skipped, digest.hexdigest(), hashes)
+    return Dataset(examples, skipped, digest.hexdigest(), hashes, example_of_row)
+
+
+def _joined(held: tuple[Query, ...], more: list[Query]) -> tuple[Query, ...]:
+    return tuple(dict.fromkeys([*held, *more]))
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,18 +21,19 @@ EXAMPLE_FILE = Path(__file__).parent.with_name("example.jsonl")
 
 @waiting("Checking the data and its images")
 def load_splits(
-    settings: RunSettings, unpack_to: Path | None, begun_with: Collection[str] = ()
+    settings: RunSettings, unpack_to: Path | None, begun_with: Mapping[str, str] | None = None
 ) -> tuple[Dataset, Dataset | None]:
     """Check both files whole. The built-in example has nothing to hold out, so it is scored on itself.
 
-    `begun_with` holds the digests of the data of a run that resumes.
+    `begun_with` holds the digests of a resumed run's training and validation data, by their settings' names.
     """
+    begun_with = begun_with or {}
     options: dict[str, Any] = {"skip_bad_rows": settings.skip_bad_rows, "image_root": settings.image_root}
-    loaded: dict[Path | None, Dataset] = {}
+    loaded: dict[Path, Dataset] = {}
     problems = []
     for path in dict.fromkeys(filter(None, (settings.data, settings.val_data))):
         try:
-            loaded[path] = _load_as_begun(path, begun_with, unpack_to=unpack_to, **options)
+            loaded[path] = _load_as_begun(path, begun_with.values(), unpack_to=unpack_to, **options)
         except UserError as error:
             problems.append(str(error))
             continue
@@ -40,11 +41,10 @@ def load_splits(
             print(*skipped, f"{path}: bad rows skipped: {len(skipped):,}", sep="\n", file=sys.stderr)
     if problems:
         raise UserError("\n".join(problems))
-    if settings.data:
-        _warn_of_repeats(loaded[settings.data], loaded.get(settings.val_data))
-    else:
-        loaded[None] = load_dataset(EXAMPLE_FILE, image_root=example_photos())
-    return loaded[settings.data], loaded.get(settings.val_data)
+    training = loaded[settings.data] if settings.data else load_dataset(EXAMPLE_FILE, image_root=example_photos())
+    if not settings.val_data:
+        return training, None if settings.data else training
+    return training, _held_out(loaded[settings.val_data], training, settings.val_data, begun_with.get("val_data"))
 
 
 def _load_as_begun(path: Path, digests: Collection[str], **options: Any) -> Dataset:
@@ -63,28 +63,25 @@ def _load_as_begun(path: Path, digests: Collection[str], **options: Any) -> Data
     return dataset
 
 
-def _warn_of_repeats(training: Dataset, held_out: Dataset | None) -> None:
-    """Images are compared by their bytes, so a copy under another name counts."""
-    seen, repeated = set(), []
-    for example in training.examples:
-        row = training.hashes[example.image], example.queries
-        if row in seen:
-            repeated.append(example.name)
-        seen.add(row)
-    if repeated:
-        count = f"{len(repeated):,} of {len(training.examples):,} training rows"
-        print(f"warning: {count} repeat an earlier row, first {repeated[0]!r}; all are kept", file=sys.stderr)
-    if held_out:
-        trained_on = set(training.hashes.values())
-        if leaked := [each.name for each in held_out.examples if held_out.hashes[each.image] in trained_on]:
-            count = f"{len(leaked):,} of {len(held_out.examples):,} validation images"
-            print(f"warning: {count} are also in the training data, first {leaked[0]!r}", file=sys.stderr)
+def _held_out(validation: Dataset, training: Dataset, path: Path, begun_with: str | None) -> Dataset:
+    """Without the training images. They are known by their bytes, so a copy under another name is one too."""
+    trained_on = set(training.hashes.values())
+    kept = [i for i, each in enumerate(validation.examples) if validation.hashes[each.image] not in trained_on]
+    left_out = len(validation.examples) - len(kept)
+    if not kept and validation.digest != begun_with:
+        raise UserError(f"--val-data {path}: all its images are in the training data too; give other images, or none")
+    if left_out:
+        outcome = "and are left out of validation" if kept else "so the run goes on without validation"
+        count = f"{left_out:,} of its {len(validation.examples):,} images"
+        print(f"{path}: {count} are in the training data too, {outcome}", file=sys.stderr)
+    return replace(validation.only(kept), left_out=left_out)
 
 
-def subset(dataset: Dataset, limit: int | None, seed: int) -> Dataset:
-    """A seeded choice of `limit` examples, in their order. With one seed, a smaller subset lies within a larger."""
-    chosen = random_stream(seed, "subset").permutation(len(dataset.examples))[:limit]
-    return replace(dataset, examples=[dataset.examples[i] for i in sorted(chosen)])
+def subset(dataset: Dataset, limit: int | None, seed: int = 0, of_rows: bool = False) -> Dataset:
+    """A seeded choice of `limit` examples, or of the examples of so many rows. A smaller one lies within a larger."""
+    pool = dataset.rows if of_rows else range(len(dataset.examples))
+    chosen = [pool[i] for i in random_stream(seed, "subset").permutation(len(pool))[:limit]]
+    return dataset.only(set(chosen))
 
 
 def example_photos() -> Path:

@@ -1,6 +1,7 @@
 """What an engine does: generate text, weigh candidate continuations, and take new weights."""
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ class Engine(ABC):
         groups: list[list[Completion]] = [[] for _ in requests]
         for request, group in zip(requests, groups, strict=True):
             for tokens, logprobs in itertools.islice(samples, n):
+                self._require_finite(logprobs)
                 text, truncated = self.spec.decode(tokens), tokens[-1] not in self.spec.stop_ids
                 group.append(Completion(request.picture, request.context, tokens, text, logprobs, truncated))
         return groups
@@ -80,7 +82,16 @@ class Engine(ABC):
                 rests = [option[shared:] for option in options]
                 requests[i] = Request(prompt.picture, context + options[0][:shared], candidates=rests)
         logprobs = dict(zip(requests, self._score(list(requests.values())), strict=True))
+        self._require_finite(itertools.chain(*logprobs.values()))
         return [torch.tensor(logprobs[i]).softmax(0).tolist() if i in logprobs else None for i in range(len(prompts))]
+
+    def _require_finite(self, logprobs: Iterable[float]) -> None:
+        """From NaN an engine still picks a token, so its captions and verdicts would look like any others."""
+        if not all(map(math.isfinite, logprobs)):
+            raise UserError(
+                f"{self.spec.name}: its engine, {type(self).__name__}, gave a log-prob that isn't a finite number. "
+                "Its weights are damaged or have diverged, or a kernel is faulty; try the other --engine"
+            )
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Take a whole state dict, under transformers' names, and verify that the engine holds it afterwards.

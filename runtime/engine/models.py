@@ -3,8 +3,10 @@
 import copy
 import functools
 import logging
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,6 +42,20 @@ def read_config(name: str, revision: str | None = None) -> Any:
         raise UserError(f"{name}: can't load this model; check its name or folder. {error}") from error
 
 
+def hub_commit(name: str, prefer_cached: bool = False) -> str | None:
+    """The commit that a hub name stands for now, or at its last download. A folder has none."""
+    from transformers.utils import cached_file
+
+    if os.path.isdir(name):
+        return None
+    try:
+        return Path(cached_file(name, "config.json", local_files_only=prefer_cached)).parent.name
+    except (OSError, ValueError) as error:
+        if prefer_cached:
+            return hub_commit(name)
+        raise UserError(f"{name}: can't load this model; check its name or folder. {error}") from error
+
+
 def load_weights(loader: Any, name: str, **options: Any) -> Any:
     """`loader.from_pretrained`, from safetensors alone. transformers would fill missing weights with random numbers."""
     import transformers
@@ -48,7 +64,7 @@ def load_weights(loader: Any, name: str, **options: Any) -> Any:
     try:
         model, found = loader.from_pretrained(name, use_safetensors=True, output_loading_info=True, **options)
     except (OSError, SafetensorError, ValueError) as error:
-        raise UserError(f"{name}: can't load its weights, which must be safetensors. {error}") from error
+        raise UserError(f"{name}: can't load its weights, which must be safetensors, not .bin. {error}") from error
     if missing := sorted(found["missing_keys"]):
         raise UserError(f"{name}: its files lack {len(missing)} weights, such as {missing[0]}; fetch it again")
     return model
@@ -114,6 +130,10 @@ class ModelSpec:
         """The model with its weights, by default on the CPU, and with dropout off."""
         options.setdefault("attn_implementation", "sdpa" if self.packs else None)
         model = load_weights(self._auto_class(), self.name, dtype=dtype, revision=self.revision, **options)
+        if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+            # transformers keeps a head that the files hold, even where the config says that it is tied.
+            for config in (self.config, self.text_config, model.config, model.config.get_text_config()):
+                config.tie_word_embeddings = False
         self.family.adapt(model)
         avoid_mkl(model)
         return model

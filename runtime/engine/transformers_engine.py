@@ -125,5 +125,5 @@ def _draw(logits: Tensor, uniforms: list[float], temperature: float) -> tuple[Te
     else:
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
         targets = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, targets, right=True)
+        tokens = torch.searchsorted(cumulative, targets, right=True).clamp(max=logits.shape[1] - 1)  # NaN finds none
     return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]

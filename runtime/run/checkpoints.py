@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from runtime.cluster import lora
 from runtime.cluster.policy import Policy, whole
 from runtime.engine.models import ModelSpec
 from runtime.errors import UserError
 from runtime.files import read_json, remove_folder, replacing, writing
+from runtime.migrations import REVISION
 
 CHECKPOINT_FORMAT = 1
 _MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's
@@ -57,7 +60,8 @@ def save_checkpoint(
         for name, tensors in files.items():  # a file at a time, to bound the host's memory
             save_file(_collect(tensors.items(), keep=True), folder / f"{name}.safetensors")
         updates = {name: int(state["step"]) for name, state in states.items()}
-        (folder / "state.json").write_text(json.dumps({"format": CHECKPOINT_FORMAT, "step": step, "updates": updates}))
+        state = {"format": CHECKPOINT_FORMAT, "revision": REVISION, "step": step, "updates": updates}
+        (folder / "state.json").write_text(json.dumps(state))
     for old in list_checkpoints(run_folder)[:-keep]:
         with writing(old):
             remove_folder(old)
@@ -79,16 +83,53 @@ def load_checkpoint(folder: Path, policy: Policy, optimizer: torch.optim.Optimiz
         raise UserError(f"{folder}: this checkpoint is damaged ({error}); delete it to use the one before") from error
 
 
-def export_model(folder: Path, policy: Policy) -> None:
-    """Write the model in fp32 with its processor, for plain `from_pretrained` and vLLM."""
-    weights = _collect(policy.weights(), keep=policy.cluster.is_main)
+def export_model(folder: Path, policy: Policy, **records: Any) -> None:
+    """Write the model in fp32 with its processor, for `from_pretrained` and vLLM. `records` become JSON files."""
+    weights = _exact_weights(policy)
     if policy.cluster.is_main:
-        if policy.spec.config.tie_word_embeddings:
-            del weights["lm_head.weight"]
         with replacing(folder) as scratch:
-            policy.model.save_pretrained(scratch, state_dict=weights)
-            policy.spec.processor.save_pretrained(scratch)
-            _keep_older_files(policy.spec, scratch)
+            _write_model(scratch, policy, weights)
+            for name, record in records.items():
+                (scratch / f"{name}.json").write_text(json.dumps(record))
+
+
+def try_export(run_folder: Path, policy: Policy) -> None:
+    """Export the model and throw it away, so that whatever would stop the real export shows before training."""
+    weights = _exact_weights(policy)
+    if policy.cluster.is_main:
+        with writing(run_folder), tempfile.TemporaryDirectory(".partial", ".", run_folder) as scratch:
+            try:
+                _write_model(Path(scratch), policy, weights)
+            except (ValueError, RuntimeError, TypeError) as error:
+                raise UserError(f"{policy.spec.name} could be trained but not saved again: {error}") from error
+
+
+def _exact_weights(policy: Policy) -> dict[str, Tensor]:
+    """On the first rank. Under LoRA the trainer may hold the base rounded to bf16, so then it is read again."""
+    is_main = policy.cluster.is_main
+    if policy.stored == torch.float32:
+        return _collect(policy.weights(), is_main)
+    adapters = _collect(policy.trained_parameters().items(), is_main)
+    weights = policy.spec.load(torch.float32).state_dict() if is_main else {}
+    for layer in {name.partition(".lora_")[0] for name in adapters}:
+        a, b = (adapters[f"{layer}.lora_{part}.default.weight"] for part in "AB")
+        weights[f"{layer}.weight"] = lora.merged(layer, weights[f"{layer}.weight"], a, b, torch.float32)
+    return weights
+
+
+def _write_model(folder: Path, policy: Policy, weights: dict[str, Tensor]) -> None:
+    model, generation = policy.model, policy.model.generation_config
+    if getattr(policy.spec.config, "tie_word_embeddings", False):
+        del weights["lm_head.weight"]
+    # transformers loads generation settings that it won't save, such as a temperature without sampling.
+    model.generation_config = type(generation)()
+    try:
+        model.save_pretrained(folder, state_dict=weights)
+    finally:
+        model.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")
+    policy.spec.processor.save_pretrained(folder)
+    _keep_older_files(policy.spec, folder)
 
 
 def export_adapter(folder: Path, policy: Policy) -> None:
@@ -116,6 +157,9 @@ def _keep_older_files(spec: ModelSpec, folder: Path) -> None:
     config = read_json(folder / "config.json")  # it names the precision of the base's files, or of a frozen base
     for part in (config, config.get("text_config", {}), config.get("vision_config", {})):
         part.update({key: "float32" for key in ("dtype", "torch_dtype") if key in part})
+    if not getattr(spec.config, "tie_word_embeddings", False):  # whatever the base's own config says
+        for part in (config, config.get("text_config", {})):
+            part["tie_word_embeddings"] = False
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 

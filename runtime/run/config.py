@@ -40,12 +40,15 @@ def read_command_line(
         except UserError as error:
             raise UserError(f"{known.config}: {error}") from error
 
-    s = parse_flags(defaults, description, flags)
+    s: Any = parse_flags(defaults, description, flags)
     if known.help:
         print_help(s, description)
     typed = {word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for word in flags if word[:2] == "--"}
     if "epochs" in typed and "steps" not in typed:  # or the file's steps would override the flag
         s = dataclasses.replace(s, steps=None)
+    judge = {name: getattr(s, name) for name in ("correctness_judge", "correctness_style") if name in typed}
+    if any(from_file.get(name, value) != value for name, value in judge.items()) and "judge_threshold" not in typed:
+        s = dataclasses.replace(s, judge_threshold=None)  # the file's belongs to the file's judge
     return s, typed | from_file.keys()
 
 

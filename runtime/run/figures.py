@@ -19,8 +19,8 @@ from runtime.report.tables import Table
 
 _PAPER_TERMS = ("completeness", "correctness")
 _FIGURES = """step epoch reward completeness correctness length truncated zero_std queries_asked sub_captions_rated
-    judge_cut kl clip_fraction logprob_gap loss grad_norm skipped_updates contribution_mean contribution_std seconds
-    groups advantage tokens"""
+    judge_cut kl clip_fraction logprob_gap loss grad_norm grad_norms skipped_updates contribution_mean contribution_std
+    seconds groups advantage tokens"""
 
 
 def check_terms(extra_terms: Collection[str], weights: dict[str, float]) -> None:
@@ -61,7 +61,7 @@ def summarise(groups: list[dict[str, Any]], weights: dict[str, float], normalise
     for name, part in parts.items():  # Cov(weight·term, R) / Var(R) within groups. The shares sum to 1.
         summary[f"{name}_share"] = float(np.sum(part * steering) / np.sum(steering**2)) if steering.any() else None
     return summary | {
-        "queries_asked": sum(len(caption["answers"]) for caption in captions if caption["text"]),
+        "queries_asked": sum(caption["queries_asked"] for caption in captions),
         "sub_captions_rated": sum(len(caption["sub_captions"]) for caption in captions),
         "judge_cut": sum(caption["cut"] for caption in captions),
     }
@@ -85,12 +85,14 @@ def note_advantages(records: list[dict[str, Any]], advantages: list[tuple[int, A
 def brief(figures: dict[str, Any]) -> str:
     shown = [f"{key} {figures[key]:.3f}" for key in ("reward", *term_names(figures)) if figures[key] is not None]
     shown.append(f"length {figures['length']:.0f}")
+    if "logprob_gap" in figures:
+        shown.append(f"logprob_gap {figures['logprob_gap']:.2g}")
     if skipped := figures.get("skipped_updates"):
         shown.append(f"(updates skipped for a gradient that isn't finite: {skipped})")
     return "  ".join(shown)
 
 
-def before_and_after(run_folder: Path) -> str:
+def before_and_after(run_folder: Path, held_out: bool) -> str:
     """The first and the last validation: each image's first sample, and the means over all samples."""
     lines = read_lines(run_folder / "validation.jsonl")
     if len(lines) < 2:
@@ -109,7 +111,9 @@ def before_and_after(run_folder: Path) -> str:
     for label, means in (("before", first), ("after", last)):
         shares = ["" if means.get(name) is None else f"{means[name]:.3f}" for name in names]
         rows.append([f"{label} (step {means['step']})", *shares, f"{means['length']:.0f}"])
-    return "\n".join([*text, "", Table("Means over all samples, by the training judges", rows, []).text()])
+    title = "Means over all samples, by the training judges"
+    title += "" if held_out else ". These photos were trained on, so they aren't held out"
+    return "\n".join([*text, "", Table(title, rows, []).text()])
 
 
 class UpdateLog:
@@ -136,6 +140,7 @@ class UpdateLog:
             "loss": loss / len(self.grad_norms),
             "grad_norm": sum(finite) / len(finite) if finite else None,
             "skipped_updates": len(self.grad_norms) - len(finite),
+            "grad_norms": self.grad_norms,  # for `Alarms`, which takes them out
             **self._absent,
         }
 

@@ -1,17 +1,14 @@
-"""The checks that a run starts with: its judges where the truth is known, and captions to try its forward on."""
+"""Try a new run's judges where the truth is known."""
 
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from runtime.data.images import Picture
 from runtime.data.splits import captioned_examples
-from runtime.engine import Completion
-from runtime.engine.models import ModelSpec, Prompt
+from runtime.errors import refuse_unless_forced
 from runtime.progress import waiting
 
 
@@ -35,9 +32,9 @@ def probe(judges: Any, load_picture: Callable[[Path], Picture]) -> dict[str, flo
     return {name: float(value) for name, value in figures.items()}
 
 
-def report_probe(figures: dict[str, float], s: Any, preset: Any) -> None:
-    """Print the figures, and warn of a judge of `s` that is within about two standard errors of chance."""
-    print("Judge probe:", ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))
+def report_probe(figures: dict[str, float], s: Any) -> None:
+    """Print the figures, and refuse a judge of `s` that is within about two standard errors of chance."""
+    print("Judge probe:", ", ".join(f"{name} {value:.2f}" for name, value in figures.items()), flush=True)
     problems = []
     if figures.get("accuracy", 1) < 0.43:
         problems.append(
@@ -51,23 +48,11 @@ def report_probe(figures: dict[str, float], s: Any, preset: Any) -> None:
             f"the correctness judge {s.correctness_judge} tells true sentences from false with an AUC of "
             f"{figures['auc']:.2f}, where chance is 0.5. {_advice('correctness', s.correctness_style, 'yesno')}"
         )
-    other_judge = (s.correctness_judge, s.correctness_style) != (preset.correctness_judge, preset.correctness_style)
-    if "auc" in figures and other_judge and s.judge_threshold == preset.judge_threshold != 0.5:
-        problems.append(
-            f"the preset's threshold of {s.judge_threshold} was set for its own correctness judge and style, and may "
-            "let false claims pass with yours. --judge-threshold 0.5 takes the scores as they are."
+    if problems:
+        refuse_unless_forced(
+            "A judge failed its probe, so the reward would be noise: " + " Also, ".join(problems), s.force
         )
-    for problem in problems:
-        print(f"warning: {problem}", file=sys.stderr)
 
 
 def _advice(role: str, style: str, easier: str) -> str:
     return "Try a larger model." if style == easier else f"Small models need --{role}-style {easier}."
-
-
-def trial_captions(spec: ModelSpec) -> list[Completion]:
-    """Two captions of one small image. They begin alike and differ in length, as packing's hard cases do."""
-    image = Picture(Image.linear_gradient("L").resize((96, 64)).convert("RGB"))
-    (context,) = spec.encode([Prompt("Describe this image.", image)])
-    texts = ["The image is black at the top and white at the bottom.", "The image shows a grey gradient."]
-    return [Completion(image, context, tokens, "", [], True) for tokens in spec.encode_text(texts)]

@@ -18,17 +18,18 @@ def write_training_report(folder: Path, examples: dict[str, list[Example]]) -> N
     steps, validations, rollouts = (
         read_lines(folder / f"{name}.jsonl") for name in ("metrics", "validation", "rollouts")
     )
-    sections = {}
+    config, sections = read_json(folder / "config.json"), {}
     if len(validations) > 1:
         first, last = validations[0], validations[-1]
-        sections["Validation, first and last"] = [
+        kind = "Validation" if config["settings"]["val_data"] else "Training photos, which aren't held out"
+        sections[f"{kind}, first and last"] = [
             _group_card([old | {"step": first["step"]}, new | {"step": last["step"]}], examples.get("validation"))
             for old, new in zip(first["groups"], last["groups"], strict=False)
             if old["image"] == new["image"]
         ]
     sampled = rollouts[:: -max(1, len(rollouts) // _SHOWN_GROUPS)][::-1]
     sections["Sampled during training"] = [_group_card([group], examples.get("rollouts")) for group in sampled]
-    settings = read_json(folder / "config.json")["settings"]
+    settings = config["settings"]
     write_page(
         folder / "report.html",
         title=folder.resolve().name,
@@ -73,5 +74,5 @@ def _group_card(groups: list[dict[str, Any]], examples: list[Example] | None) ->
             answers = zip(group["queries"], caption["answers"], strict=False)
             missed = [f"{query['question']} ({query['answer']})" for query, score in answers if score < _DOUBT]
             texts.append(Text(f"step {group['step']}", caption["text"], figures, doubted, missed))
-    path = examples[groups[0]["example"]].image if examples else groups[0]["path"]
+    path = next((each.image for each in examples or () if each.name == groups[0]["image"]), groups[0]["path"])
     return Card(groups[0]["image"], thumbnail(path), texts)

@@ -49,6 +49,8 @@ def resumed_settings(s: _S, chosen: Collection[str]) -> _S:
         kept.add("image_root")
     if "epochs" in chosen or checkpoint_step(last_checkpoint(s.out)) == then["steps"]:
         kept.add("steps")  # so a short trial goes on into a whole run
+    if now["judge_threshold"] is None:  # the judge's own, which the record holds as a number
+        kept.discard("judge_threshold")
     # A model is known by its content. For a run that recorded none, that is what its recorded name holds today.
     models = config["experiment"].get("models") or identities(then)
     models_now = identities(then | {name: now[name] for name in kept & now.keys()})

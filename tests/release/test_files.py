@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import grpo
 from tests.evaluation import write
@@ -24,6 +24,7 @@ FREE = {"seconds", "id", "versions", "settings", "warnings", "missed", "doubted"
 def files(tmp_path, monkeypatch):
     """A copy of the recorded files as the working folder. Any request to an endpoint fails the test."""
     folder = shutil.copytree(RECORDED / "files", tmp_path.resolve() / "files")
+    shutil.copytree(commands.SECOND, folder, dirs_exist_ok=True)
     commands.replace_in_json(folder, FOLDER, str(folder))
     monkeypatch.chdir(folder)
     with commands.offline(lambda messages, **_: pytest.fail(f"A saved reply was asked for again: {messages}"[:500])):
@@ -58,15 +59,22 @@ def assert_rewritten(command, *paths, tolerance=1e-9):
 
 
 def assert_ends_as_the_release_did(out):
-    for log in ("contributions.jsonl", "metrics.jsonl", "rollouts.jsonl", "validation.jsonl"):
+    for log in ("contributions.jsonl", "metrics.jsonl", "rollouts.jsonl"):
         assert_kept(read(out / log), read(f"finished/{log}"), log, tolerance=1e-3)
-    then = load_file("finished/weights.safetensors")["sample"]
+    assert_has_the_weights(out, "finished/weights.safetensors")
+
+
+def assert_has_the_weights(out, sample):
+    then = load_file(sample)["sample"]
     assert (sample_weights(out / "final") - then).norm() < 1e-3 * (sample_weights("model") - then).norm()
 
 
 def test_a_stopped_run_resumes_to_the_releases_result():
-    config, logged = read("run/config.json"), read("run/metrics.jsonl")
+    config, logged, validated = read("run/config.json"), read("run/metrics.jsonl"), read("run/validation.jsonl")
     run(commands.TRAIN)
+    # All its validation images are training images.
+    assert read("run/validation-before-upgrade.jsonl") == validated and not Path("run/validation.jsonl").exists()
+    assert read("run/config.json")["validation"] == {"images": 0, "left_out": 2}
     assert_ends_as_the_release_did(Path("run"))
     assert_kept(read("run/config.json"), config, "config.json")
     assert read("run/config.json")["id"] == config["id"]
@@ -75,12 +83,74 @@ def test_a_stopped_run_resumes_to_the_releases_result():
 
 def test_a_new_run_from_the_same_seed_gives_the_releases_result():
     config = read("run/config.json")
-    paths = {"data": "train.jsonl", "val_data": "val.jsonl", "judge_prompts": "prompts.toml", "out": "new"}
-    grpo.train(grpo.Settings(**config["settings"] | {name: Path(path) for name, path in paths.items()}))
+    paths = {"data": "train.jsonl", "judge_prompts": "prompts.toml", "out": "new"}
+    changes = {name: Path(path) for name, path in paths.items()} | {"val_data": None, "force": True}
+    grpo.train(grpo.Settings(**config["settings"] | changes))
+    del config["experiment"]["val_data"]
     assert_ends_as_the_release_did(Path("new"))
     assert_kept(read("new/config.json"), config, "config.json")
     state = "checkpoints/step-000002/state.json"
     assert_kept(read(f"new/{state}"), read(f"run/{state}"), state)
+
+
+@pytest.mark.parametrize("name", ["lora", "terms"])
+def test_a_run_of_the_second_release_resumes_to_its_result(name):
+    logs = {log: read(f"{name}/{log}") for log in ("config.json", "metrics.jsonl", "rollouts.jsonl")}
+    assert "cut into sentences by corrected rules" in run(f"grpo --out {name}")
+    for log, then in logs.items():
+        assert_kept(read(f"{name}/{log}"), then, log, tolerance=1e-3)
+    assert_has_the_weights(Path(name), f"{name}-finished.safetensors")
+    # A second resume still has the run's own images, and nothing more to say.
+    assert "earlier release" not in run(f"grpo --out {name} --steps 5")
+    assert {line["image"] for line in read(f"{name}/rollouts.jsonl")} == {x["image"] for x in logs["rollouts.jsonl"]}
+
+
+def test_a_stored_run_validates_on_the_images_that_are_left():
+    run("grpo --out lora")
+    lines = read("lora/validation.jsonl")
+    assert [(line["step"], [group["image"] for group in line["groups"]]) for line in lines] == [
+        (2, ["new.png"]),
+        (4, ["new.png"]),
+    ]
+    assert read("lora/best/best.json")["reward"] == max(line["reward"] for line in lines)
+
+
+@pytest.mark.report
+def test_a_run_on_rows_that_now_merge_keeps_its_weights_and_restarts_its_sampler(monkeypatch):
+    images, saved = {line["image"] for line in read("claims/rollouts.jsonl")}, "claims/checkpoints/step-000002"
+    step, first = grpo.Trainer.step, {}
+
+    def watched(trainer, *arguments):
+        for name, each in trainer.policy.trained_parameters().items():
+            first.setdefault(name, (each.detach().clone(), trainer.optimizer.state[each]["exp_avg"].clone()))
+        return step(trainer, *arguments)
+
+    monkeypatch.setattr(grpo.Trainer, "step", watched)
+    printed = run("grpo --out claims --epochs 2")  # of its seven rows, at four a step
+    assert all(each in printed for each in ("into claims by corrected", "now merged", "sampler can't be used"))
+    weights, moments = load_file(f"{saved}/weights.safetensors"), load_file(f"{saved}/exp_avg.safetensors")
+    assert all(first[name][0].equal(weights[name]) and first[name][1].equal(moments[name]) for name in weights)
+    later = [line for line in read("claims/rollouts.jsonl") if line["step"] > 2]
+    assert {line["step"] for line in later} == {3, 4} and {line["image"] for line in later} == images
+    assert read("claims/config.json")["data"]["queries"] == 3 * len(images)
+    assert "sampler can't be used" not in run("grpo --out claims --steps 5")
+
+
+def test_a_stored_sampler_that_holds_nan_starts_again():
+    extras = "terms/checkpoints/step-000002/extras.safetensors"
+    contributions = load_file(extras)["contributions"].clone()
+    contributions[0] = float("nan")
+    save_file({"contributions": contributions}, extras)
+    assert "sampler can't be used" in run("grpo --out terms")
+    assert read("terms/metrics.jsonl")[-1]["contribution_mean"] > 0
+
+
+@pytest.mark.parametrize("output", commands.SECOND_CAPTIONS | commands.SECOND_RESULTS)
+def test_the_second_releases_captions_and_results_come_from_their_saved_replies(output):
+    command = (commands.SECOND_CAPTIONS | commands.SECOND_RESULTS)[output]
+    paths = [output] if output in commands.SECOND_CAPTIONS else [f"{output}/summary.json", f"{output}/items.jsonl"]
+    with mock.patch("transformers.PreTrainedModel.from_pretrained", lambda *_, **__: pytest.fail("It was loaded")):
+        assert_rewritten(command, *paths)
 
 
 def test_results_open_and_compare_as_they_did():

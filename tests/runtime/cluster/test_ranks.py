@@ -50,10 +50,10 @@ def wait_for_step(process, s, step):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(models, data, tmp_path_factory):
+def undisturbed(models, data, held_out, tmp_path_factory):
     """Two ranks. An epoch is a step of four images and then a step of one, which leaves a rank idle."""
     s = tiny_settings(models, data, tmp_path_factory.mktemp("two") / "run", steps=8, processes=2, save_every=1)
-    s = replace(s, val_data=data, val_every=4)
+    s = replace(s, val_data=held_out, val_every=4)
     finish(start("grpo.py", *flags(s)))
     return s
 
@@ -88,18 +88,37 @@ def test_kills_and_signals_lose_nothing_and_leave_no_temporary_folder(undisturbe
     assert not list(s.out.rglob("*.partial")) and not list(tmp_path.glob("cccaption-*"))
 
 
-@pytest.mark.parametrize("whom", ["the launcher", "one rank"])
-def test_on_sigusr1_all_ranks_finish_the_step_save_and_exit(undisturbed, tmp_path, whom):
+@pytest.mark.parametrize(
+    ("number", "whom", "status"),
+    [
+        (signal.SIGUSR1, "the launcher", 75),
+        (signal.SIGUSR1, "one rank", 75),
+        (signal.SIGTERM, "all", 143),  # as Slurm sends it
+    ],
+)
+def test_on_a_schedulers_signal_all_ranks_finish_the_step_save_and_exit(undisturbed, tmp_path, number, whom, status):
     s = replace(undisturbed, out=tmp_path, save_every=1000, steps=1000, val_data=None)
     wait_for_step(process := start("grpo.py", *flags(s)), s, 1)
     launcher = psutil.Process(process.pid)
-    (launcher if whom == "the launcher" else launcher.children()[-1]).send_signal(signal.SIGUSR1)
-    output = finish(process, status=75)
+    ranks = launcher.children()
+    for each in {"the launcher": [launcher], "one rank": ranks[-1:], "all": [launcher, *ranks]}[whom]:
+        each.send_signal(number)
+    output = finish(process, status=status)
     (checkpoint,), steps = list_checkpoints(s.out), len(read_lines(s.out / "metrics.jsonl"))
-    assert (
-        checkpoint.name == f"step-{steps:06}"
-        and output.count(f"SIGUSR1. The same command resumes from {checkpoint}") == 1
-    )
+    assert checkpoint.name == f"step-{steps:06}"
+    assert output.count(f"{number.name}. The same command resumes from {checkpoint}") == 1
+
+
+def test_a_nan_on_one_rank_stops_all_with_one_message(undisturbed, tmp_path):
+    code = """
+import os, grpo, rewards
+rewards.EXTRA_TERMS["patchy"] = lambda caption: float("nan") if os.environ["RANK"] == "1" else 0.0
+grpo.main()
+"""
+    s = replace(undisturbed, out=tmp_path, val_data=None, sampler_start="uniform")
+    output = finish(start("-c", code, *flags(s)), status=1)
+    assert output.count("error: ") == output.count("term 'patchy' gave nan") == 1 and "Traceback" not in output
+    assert not list_checkpoints(s.out)
 
 
 def test_a_folder_in_use_is_refused_and_ctrl_c_names_the_checkpoint(settings):

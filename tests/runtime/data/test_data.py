@@ -66,9 +66,8 @@ def write(tmp_path):
     ids=["lines", "crlf", "joined", "array", "indented array", "indented objects"],
 )
 def test_layouts_and_encodings(write, tmp_path, text, encoding):
-    assert (
-        load_dataset(write(text, encoding=encoding)).examples == [Example("a.png", tmp_path / "a.png", (PARSED,))] * 2
-    )
+    dataset = load_dataset(write(text, encoding=encoding))
+    assert dataset.examples == [Example("a.png", tmp_path / "a.png", (PARSED,))] and dataset.rows == [0, 0]
 
 
 @pytest.mark.parametrize("key", ["qa_list", "qas"])
@@ -157,12 +156,12 @@ def test_a_bad_row_is_named_and_can_be_skipped(write, bad, cause):
     assert message.startswith("data:3: ") and cause in message and "; " in message
     assert last.startswith("1 of 3 rows") and last.endswith("--skip-bad-rows")
     dataset = load_dataset(path, skip_bad_rows=True)
-    assert len(dataset.examples) == 2 and len(dataset.skipped) == 1 and cause in dataset.skipped[0]
+    assert len(dataset.rows) == 2 and len(dataset.skipped) == 1 and cause in dataset.skipped[0]
 
 
 def test_rows_of_a_later_format_are_refused_and_never_skipped(write):
     first, other, later = (json.dumps(ROW | {"format": each}) for each in (1, "jpeg", 2))
-    assert len(load_dataset(write(first, other)).examples) == 2
+    assert len(load_dataset(write(first, other)).rows) == 2
     assert problems(write(first, later), skip_bad_rows=True)[0].startswith("data:2: its format is 2")
 
 
@@ -229,8 +228,8 @@ def test_each_image_is_decoded_once(write, monkeypatch):
 
 
 def test_summary(write):
-    summary = load_dataset(write(LINE, LINE, line(answer="A"))).summary()
-    assert summary == {"images": 3, "queries": 3, "answers": {"A": 1, "B": 2, "C": 0, "D": 0}, "skipped": 0}
+    summary = load_dataset(write(LINE, line("b.png"), line(answer="A"))).summary()
+    assert summary == {"images": 2, "queries": 3, "answers": {"A": 1, "B": 2, "C": 0, "D": 0}, "skipped": 0}
     summary = load_dataset(write(line(options=list("vwxyz"), answer="E"))).summary()
     assert summary["answers"] == {"A": 0, "B": 0, "C": 0, "D": 0, "E": 1}
 
@@ -286,7 +285,8 @@ def test_parquet_map_columns_and_row_numbers(tmp_path):
     path = write_parquet(tmp_path, [png(0)] * 40 + [png(0)[:400], png(0)], queries, schema)
     assert problems(path)[0].startswith("data.parquet:row 41: the embedded image can't be decoded")
     assert problems(path)[1].startswith("data.parquet:row 42: the row has over")
-    assert load_dataset(path, skip_bad_rows=True).examples[39].queries == (PARSED,)
+    dataset = load_dataset(path, skip_bad_rows=True)
+    assert dataset.rows == [0] * 40 and dataset.examples[0].queries == (PARSED,)
 
 
 @pytest.mark.parametrize("names", [("Grant", "Robert E. Lee"), ("John F. Kennedy", "Ulysses C. Grant")])
@@ -343,20 +343,26 @@ def test_a_run_of_the_first_release_resumes_with_the_queries_that_it_read(write,
     rows = [json.dumps([hashlib.sha256(png(0)).hexdigest(), [query]]) for query in queries]
     digest = hashlib.sha256("".join(rows).encode()).hexdigest()
     settings = RunSettings(path, skip_bad_rows=not then)
-    resumed, _ = load_splits(settings, None, [digest])
+    resumed, _ = load_splits(settings, None, {"data": digest})
     assert resumed.digest == digest != load_dataset(path, skip_bad_rows=True).digest
-    assert [each.queries for each in resumed.examples] == [(Query(q, tuple(options), a),) for q, options, a in queries]
+    assert resumed.examples[0].queries == tuple(Query(q, tuple(options), a) for q, options, a in queries)
     write(line(answer="A"))
-    assert load_splits(settings, None, [digest])[0].digest != digest
+    assert load_splits(settings, None, {"data": digest})[0].digest != digest
 
 
-def test_repeated_rows_and_validation_images_in_training_are_pointed_out(write, tmp_path, capsys):
+def test_rows_about_one_image_are_merged_under_any_name(write, tmp_path):
     shutil.copy(tmp_path / "a.png", tmp_path / "copy.png")
-    held_out = write(line("b.png"), line("copy.png", answer="A")).rename(tmp_path / "val")
-    training, _ = load_splits(RunSettings(write(LINE, line(answer="A"), line("copy.png")), held_out), None)
-    repeats, leak = capsys.readouterr().err.splitlines()
-    assert "1 of 3 training rows repeat an earlier row, first 'copy.png'" in repeats and len(training.examples) == 3
-    assert "1 of 2 validation images are also in the training data, first 'copy.png'" in leak
-    write(line("b.png")).replace(held_out)
-    load_splits(RunSettings(write(LINE), held_out), None)
-    assert capsys.readouterr().err == ""
+    rows = [line("copy.png" if i % 2 else "a.png", question=f"Which {i}?") for i in range(10)]
+    first, second = load_dataset(write(rows[0], line("b.png"), *rows)).examples
+    assert (first.name, second.name) == ("a.png", "b.png")
+    assert [query.question for query in first.queries] == [f"Which {i}?" for i in range(10)]
+
+
+def test_validation_images_in_training_are_left_out(write, tmp_path, capsys):
+    shutil.copy(tmp_path / "a.png", tmp_path / "copy.png")
+    held_out = write(line("copy.png", answer="A"), line("b.png")).rename(tmp_path / "val")
+    _, kept = load_splits(RunSettings(write(LINE), held_out), None)
+    assert [each.name for each in kept.examples] == ["b.png"] and kept.left_out == 1
+    assert "1 of its 2 images are in the training data too" in capsys.readouterr().err
+    with pytest.raises(UserError, match="val: all its images are in the training data too"):
+        load_splits(RunSettings(write(LINE, line("b.png")), held_out), None)

@@ -67,7 +67,8 @@ def test_both_of_grpos_forwards_are_the_models_own(models, cluster, family):
 
 
 @pytest.mark.parametrize(
-    ("fault", "precision"), [("mask", "fp32"), ("shift", "fp32"), ("positions", "fp32"), ("shift", "bf16")]
+    ("fault", "precision"),
+    [("mask", "fp32"), ("shift", "fp32"), ("positions", "fp32"), ("shift", "bf16"), ("run on", "bf16")],
 )
 def test_a_packed_path_that_differs_stops_the_run_before_its_first_step(settings, monkeypatch, fault, precision):
     rows = runtime.engine.packing._rows
@@ -79,6 +80,7 @@ def test_a_packed_path_that_differs_stops_the_run_before_its_first_step(settings
         "mask": ("find_segments", lambda depths, device: find_segments(list(range(len(depths))), device)),
         "shift": ("_rows", shifted),
         "positions": ("_positions", lambda spec, model, row: torch.zeros(len(row.ids))),
+        "run on": ("_positions", lambda spec, model, row: torch.arange(len(row.ids))),
     }[fault]
     monkeypatch.setattr(runtime.engine.packing, name, broken)
     with pytest.raises(UserError, match=r"packed forward pass gives other log-probs.*families\.py"):

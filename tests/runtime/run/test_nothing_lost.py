@@ -71,44 +71,47 @@ def test_a_local_model_is_known_by_its_weights_and_not_by_its_path(s, tmp_path, 
         train(s, policy=str(copy), steps=5)
 
 
-def test_a_warning_saves_the_step_that_it_came_in(s, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGUSR1, 75), (signal.SIGTERM, 143)])
+def test_a_signal_saves_the_step_that_it_came_in(s, held_out, tmp_path, monkeypatch, sent, status):
+    s = replace(s, val_data=held_out, val_every=2)
     whole = train(s, steps=4, out=tmp_path / "whole")
     update, calls = grpo.update, []
 
     def warned_in_step_2(*arguments):
         calls.append(None)
         if len(calls) == 2:
-            os.kill(os.getpid(), signal.SIGUSR1)
+            os.kill(os.getpid(), sent)
         return update(*arguments)
 
     monkeypatch.setattr(grpo, "update", warned_in_step_2)
     monkeypatch.setattr(launch, "_exit", lambda message, status: pytest.exit(message, status))
     handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
     try:
-        with pytest.raises(pytest.exit.Exception, match="SIGUSR1") as stop:
+        with pytest.raises(pytest.exit.Exception, match=f"Saved and stopped after {sent.name}") as stop:
             launch.launch(lambda: train(s, steps=4), 1, str)
     finally:
-        launch._warning.clear()
+        launch._warnings.clear()
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    assert stop.value.returncode == 75 and not (s.out / "final").exists()
+    assert stop.value.returncode == status and not (s.out / "final").exists()
     assert [path.name for path in (s.out / "checkpoints").iterdir()] == ["step-000002"]
+    assert [line["step"] for line in read_lines(s.out / "validation.jsonl")] == [0]
     assert same_weights(final_weights(train(s, steps=4).out), final_weights(whole.out)) and len(calls) == 4
+    assert read_lines(s.out / "validation.jsonl") == read_lines(whole.out / "validation.jsonl")
 
 
 @pytest.mark.report
 @pytest.mark.parametrize("embedded", [True, False])
 def test_a_moved_run_keeps_the_images_in_its_report(s, tmp_path, embedded):
     (old := tmp_path / "old").mkdir()
-    noise(0).image.save(old / "0.png")
     query = {"question": "Which?", "options": ["x", "y"], "answer": "A"}
-    image = (old / "0.png").read_bytes() if embedded else "0.png"
-    pq.write_table(pa.Table.from_pylist([{"image": image, "queries": [query]}]), old / "data")
-    train(s, data=old / "data", val_data=old / "data", out=old / "run")
+    for i, name in enumerate(("data", "val")):
+        noise(i).image.save(old / f"{i}.png")
+        image = (old / f"{i}.png").read_bytes() if embedded else f"{i}.png"
+        pq.write_table(pa.Table.from_pylist([{"image": image, "queries": [query]}]), old / name)
+    train(s, data=old / "data", val_data=old / "val", out=old / "run")
     new = old.rename(tmp_path / "new")
-    page = (
-        train(s, data=new / "data", val_data=new / "data", out=new / "run", steps=3).out / "report.html"
-    ).read_text()
+    page = (train(s, data=new / "data", val_data=new / "val", out=new / "run", steps=3).out / "report.html").read_text()
     assert page.count("data:image/jpeg") == page.count("<article>") == 4
 
 

@@ -14,11 +14,11 @@ from tests.helpers import final_weights, flags, same_weights, tiny_settings
 
 
 @pytest.fixture(scope="module")
-def runs(models, data, tmp_path_factory):
+def runs(models, data, held_out, tmp_path_factory):
     """A run of three steps, and the same run as a kill after its first step leaves it."""
     root = tmp_path_factory.mktemp("resume")
     (prompts := root / "prompts.toml").write_text('score = "Grade {sub_caption}"')
-    s = tiny_settings(models, data, root / "whole", steps=3, save_every=1, keep_checkpoints=3, val_data=data)
+    s = tiny_settings(models, data, root / "whole", steps=3, save_every=1, keep_checkpoints=3, val_data=held_out)
     grpo.train(s := replace(s, judge_prompts=prompts, sampler_start="uniform"))
     stopped = shutil.copytree(s.out, root / "stopped", ignore=shutil.ignore_patterns("final", "step-00000[23]"))
     return s, stopped

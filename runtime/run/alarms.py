@@ -1,0 +1,75 @@
+"""What stops a run that has gone wrong, on all ranks, before the fault reaches the sampler or a checkpoint."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from PIL import Image
+
+from runtime.cluster import Cluster
+from runtime.data.images import Picture
+from runtime.engine import Completion
+from runtime.engine.models import ModelSpec, Prompt
+from runtime.errors import UserError, refuse_unless_forced, warn
+
+GAP_WARNING, GAP_LIMIT = 0.1, 1.0  # in nats a token. No GPU has tested them
+_SKIPS_IN_A_ROW = 5
+
+
+@contextmanager
+def together(cluster: Cluster) -> Iterator[None]:
+    """A `UserError` on any rank is raised on all. No collective call may follow it within the block."""
+    problems = []
+    try:
+        yield
+    except UserError as error:
+        problems.append(str(error))
+    if problems := cluster.gather(problems):
+        raise UserError(problems[0])
+
+
+class Alarms:
+    """Watches the updates' figures, which are the same on all ranks."""
+
+    def __init__(self, force: bool) -> None:
+        self._force, self._skips = force, 0
+
+    def check(self, figures: dict[str, Any]) -> None:
+        gap = figures["logprob_gap"]
+        if not math.isfinite(gap):
+            raise UserError(
+                "The trainer's forward pass gave a log-prob that isn't a finite number. Its weights have diverged, or "
+                "a kernel is faulty. Try a lower --lr or --precision fp32, with another --out"
+            )
+        for norm in figures.pop("grad_norms"):
+            self._skips = 0 if math.isfinite(norm) else self._skips + 1
+            if self._skips == _SKIPS_IN_A_ROW:
+                raise UserError(
+                    f"{_SKIPS_IN_A_ROW} updates in a row were skipped, because their gradient wasn't finite. Check "
+                    "any change to the loss, or try --precision fp32, with another --out"
+                )
+        problem = (
+            f"logprob_gap is {gap:.3g} a token, so the engine samples from another distribution than the one that is "
+            "trained. A kernel may be faulty: try --no-cuda-graphs, or --engine transformers."
+        )
+        if gap > GAP_LIMIT:
+            refuse_unless_forced(problem, self._force)
+        elif gap > GAP_WARNING:
+            warn(f"{problem} Above {GAP_LIMIT:g} the run stops, unless --force is given.")
+
+
+def trial_captions(spec: ModelSpec) -> list[Completion]:
+    """Captions of one small image, to try packing on. They begin alike and differ in length, as its hard cases do.
+
+    The long one comes first in a row, so that a later one which sees it, or counts on from it, is far off.
+    """
+    image = Picture(Image.linear_gradient("L").resize((96, 64)).convert("RGB"))
+    (context,) = spec.encode([Prompt("Describe this image.", image)])
+    texts = [
+        "The image is black at the top and white at the bottom, and between them it passes smoothly through every "
+        "shade of grey, with no object, text or edge anywhere in it.",
+        "The image shows a grey gradient.",
+        "The picture is a plain gradient from black to white.",
+    ]
+    return [Completion(image, context, tokens, "", [], True) for tokens in spec.encode_text(texts)]

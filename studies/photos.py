@@ -88,7 +88,8 @@ def _run(study: Study, preset: grpo.Settings) -> None:
         models[scores[name]] = (str(out / name / "final"), read_config(out / name)["settings"]["prompt"])
 
     score(s, models, [each for each, _ in held_out], [each for _, each in held_out])
-    compare(CompareSettings(tuple(models), out / f"{_TOKENS}-tokens"), [CHAIR])
+    # Two of the models have another prompt on purpose.
+    compare(CompareSettings(tuple(models), out / f"{_TOKENS}-tokens", allow_mismatch=True), [CHAIR])
     rewarded = list(scores.values())[: len(set(study.seeds))]
     if not study.dev:
         compare(CompareSettings((scores["shuffled"], *rewarded), out / f"{_TOKENS}-tokens-against-control"), [CHAIR])
@@ -104,18 +105,19 @@ def score(
     judging = dataclasses.replace(s, beta=0, watch_judges=True)  # both judges, and no reference
     _, judges = grpo.load_models(judging, cluster)
     loader = Loader(cluster, s.max_pixels)
-    setup = as_recorded(s.experiment() | {"seed": 0, "max_new_tokens": _TOKENS})
+    setup = as_recorded(s.experiment() | {"seed": 0, "max_new_tokens": _TOKENS, "judge_threshold": s.threshold})
     data = f"{derive_seed(*(f'{each.name}{each.queries}' for each in examples)):x}"
     for folder, (model, prompt) in models.items():
         done = read_result(folder, [CHAIR]) if (folder / "summary.json").exists() else None
-        if done and (done.judge, done.data) == (setup, data):
+        if done and (done.judge, done.data, done.revisions_behind) == (setup, data, 0):
             continue
         decoding = dataclasses.replace(s, prompt=prompt, max_new_tokens=_TOKENS)
         items = []
         for group in sample_groups(decoding, model, examples, cluster, loader, greedy=True):
             ((reward,),) = score_groups([group], judges, **s.reward_rules)
             items.append(_measured(group, references[group.item.index], reward))
-        result = Result(folder, CHAIR, folder.parent.name, setup, data, items, {})
+        captioning = {"prompt": prompt, "max_pixels": s.max_pixels, "max_new_tokens": _TOKENS, "temperature": 0.0}
+        result = Result(folder, CHAIR, folder.parent.name, setup, data, items, {}, captioning=captioning)
         write_thumbnails(result, references, CompareSettings.report_images)
         write_result(result)
 

@@ -33,7 +33,15 @@ def test_decoupled_advantages_by_hand():
 
 
 def test_the_shares_follow_the_normalised_terms():
-    rest = {"reward": 0, "text": "", "length": 1, "truncated": False, "queries_asked": 0, "sub_captions": [], "cut": False}
+    rest = {
+        "reward": 0,
+        "text": "",
+        "length": 1,
+        "truncated": False,
+        "queries_asked": 0,
+        "sub_captions": [],
+        "cut": False,
+    }
     group = {"captions": [terms | {"terms": terms} | rest for terms in TERMS]}
     summary = summarise([group], {"completeness": 0.75, "correctness": 0.25}, normalised=True)
     assert (summary["completeness_share"], summary["correctness_share"]) == approx((1.5, -0.5))

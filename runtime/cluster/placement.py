@@ -131,7 +131,9 @@ class Node:
         spec, context = self._roles[roles[0]]
         if choose_engine(self._s.engine) == "vllm":
             budget = self._plan.engines[roles] if self._plan else None
-            return VllmEngine(spec, context, self._dtype, budget, self._s.cuda_graphs)
+            return VllmEngine(
+                spec, context, self._dtype, budget, self._s.cuda_graphs, timeout_minutes=self._s.timeout_minutes
+            )
         if "policy" in roles and not policy.sharded:
             return TransformersEngine(spec, context, policy.model, policy.reuse_features, self._dtype)
         # Beside an unsharded policy, a judge computes exactly as it does, so they can share image features.

@@ -27,9 +27,10 @@ def write_inputs():
 
 
 def train(name, command):
-    """Leave the run as a kill in its last save would, and beside it a sample of the weights that it ended with."""
+    """Leave the run as a kill in its last save would."""
     run(f"{command} --out {name}")
-    save_file({"sample": commands.sample_weights(f"{name}/final")}, f"{name}-finished.safetensors")
+    if name == "lora":
+        save_file({"sample": commands.sample_weights(f"{name}/final")}, f"{name}-finished.safetensors")
     for part in ("final", "adapter", "checkpoints/step-000004"):
         shutil.rmtree(f"{name}/{part}", ignore_errors=True)
 

@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import grpo
-from tests.evaluation import write
+from tests.evaluation import any_loss, write
 from tests.helpers import ROOT
 from tests.release import commands
 from tests.release.commands import FOLDER, RECORDED, key_paths, read, run, sample_weights
@@ -93,16 +93,24 @@ def test_a_new_run_from_the_same_seed_gives_the_releases_result():
     assert_kept(read(f"new/{state}"), read(f"run/{state}"), state)
 
 
+def texts(rollouts):
+    return [(line["image"], caption["text"]) for line in rollouts for caption in line["captions"]]
+
+
 @pytest.mark.parametrize("name", ["lora", "terms"])
 def test_a_run_of_the_second_release_resumes_to_its_result(name):
-    logs = {log: read(f"{name}/{log}") for log in ("config.json", "metrics.jsonl", "rollouts.jsonl")}
+    config, metrics, rollouts = (read(f"{name}/{log}") for log in ("config.json", "metrics.jsonl", "rollouts.jsonl"))
     assert "cut into sentences by corrected rules" in run(f"grpo --out {name}")
-    for log, then in logs.items():
-        assert_kept(read(f"{name}/{log}"), then, log, tolerance=1e-3)
-    assert_has_the_weights(Path(name), f"{name}-finished.safetensors")
+    assert_kept(read(f"{name}/config.json"), config, "config.json")
+    if name == "terms":  # today's rules find one more sentence in a caption of its last step
+        assert_kept(read("terms/metrics.jsonl")[:3], metrics[:3], "metrics.jsonl", tolerance=1e-3)
+        assert texts(read("terms/rollouts.jsonl")) == texts(rollouts)
+    else:
+        assert_kept(read("lora/metrics.jsonl"), metrics, "metrics.jsonl", tolerance=1e-3)
+        assert_has_the_weights(Path("lora"), "lora-finished.safetensors")
     # A second resume still has the run's own images, and nothing more to say.
     assert "earlier release" not in run(f"grpo --out {name} --steps 5")
-    assert {line["image"] for line in read(f"{name}/rollouts.jsonl")} == {x["image"] for x in logs["rollouts.jsonl"]}
+    assert {line["image"] for line in read(f"{name}/rollouts.jsonl")} == {line["image"] for line in rollouts}
 
 
 def test_a_stored_run_validates_on_the_images_that_are_left():
@@ -153,14 +161,35 @@ def test_the_second_releases_captions_and_results_come_from_their_saved_replies(
         assert_rewritten(command, *paths)
 
 
+def corrected(value, is_difference=False):
+    """A stored comparison without the intervals of its differences, which four images are too few for."""
+    if isinstance(value, list):
+        return [corrected(each, is_difference) for each in value]
+    if not isinstance(value, dict):
+        return value
+    own = {key: corrected(each, is_difference or key in ("differences", "before")) for key, each in value.items()}
+    return own | {"interval": None} if is_difference and "interval" in own else own
+
+
 def test_results_open_and_compare_as_they_did():
-    assert_rewritten(commands.COMPARE, "compared/compare.json")
+    then = corrected(read("compared/compare.json"))
+    with any_loss():
+        run(commands.COMPARE)
+    assert_kept(read("compared/compare.json"), then, "compare.json")
+
+
+def test_a_stored_result_with_too_much_unscored_opens_and_gives_no_figure():
+    with pytest.raises(SystemExit, match=r"prism-a has no accuracy for train, since 16\.7% went unscored"):
+        run(commands.COMPARE)
+    first, second = read("compared/compare.json")["prism"]["summaries"]
+    assert (first["accuracy"], second["accuracy"]) == (None, read("results/prism-b/summary.json")["accuracy"])
 
 
 @pytest.mark.parametrize("folder", [folder for folder in commands.RESULTS if folder.endswith("-a")])
 def test_an_evaluation_gives_the_same_result_from_its_saved_replies(folder):
     then = read(f"{folder}/summary.json")
-    assert_rewritten(commands.RESULTS[folder], f"{folder}/summary.json", f"{folder}/items.jsonl")
+    with any_loss():  # prism-a has lost a sixth of a data set
+        assert_rewritten(commands.RESULTS[folder], f"{folder}/summary.json", f"{folder}/items.jsonl")
     assert read(f"{folder}/summary.json")["judge"] == then["judge"]  # with one more key, `compare` refuses the pair
 
 

@@ -71,7 +71,7 @@ def test_a_run_is_repeated_from_its_record_without_its_prompt_file(settings, tmp
     (prompts := tmp_path / "prompts.toml").write_text('score = "True? {sub_caption}"\nscore_reply = "Grade"')
     grpo.train(replace(settings, judge_prompts=prompts, steps=1, sampler_start="uniform", normalise_terms=True))
     prompts.unlink()
-    again, _ = read("--config", settings.out / "config.json", "--out", tmp_path / "again")
+    again, _ = read("--config", settings.out / "config.json", "--out", tmp_path / "again", "--force")
     grpo.train(again)
     assert same_weights(final_weights(again.out), final_weights(settings.out))
     recorded = json.loads((again.out / "config.json").read_text())["experiment"]["judge_prompts"]

@@ -66,7 +66,7 @@ def matched_table(comparison: Comparison, matches: list[Matched]) -> Table:
         if gap and gap > _RESIDUE * (each.first[LENGTH].value or 0):
             note += f" The lengths still differ by {gap:.1f} words, so an effect of length isn't ruled out."
         if each.method == "near" and each.pairs < each.of / 2:
-            note += " For more, caption again with a --max-new-tokens that brings the longer ones down."
+            note += " For more, caption the longer ones with a lower --max-new-tokens, and add --allow-mismatch."
         notes.append(note)
     return Table(f"{comparison.metric.name}, at matched length", rows, notes)
 

@@ -160,7 +160,7 @@ class JudgesSettings(ResultSettings, ChatSettings):
     soft_completeness: bool = False
     max_sub_captions: int = 5
     sub_captions: Literal["sentences", "claims"] = "sentences"
-    judge_threshold: float = 0.5
+    judge_threshold: float | None = None
     error_cost: float | None = None
     weights: Weights = dataclasses.field(default_factory=dict, hash=False)
 
@@ -200,6 +200,8 @@ def _score_captions(
 
 def _run(s: JudgesSettings, run: Evaluation) -> None:
     training = run.load_training()
+    rating = {name: getattr(s, name) for name in ("correctness_judge", "correctness_style", "judge_threshold")}
+    s = dataclasses.replace(s, judge_threshold=dataclasses.replace(training.presets[s.preset], **rating).threshold)
     prompts, items, used = read_prompts(s.judge_prompts, training.judges.PROMPTS), [], []
     if paired := [each for each in run.references if each.pairs]:
         training.require_gpu(s, s.correctness_judge)

@@ -17,7 +17,8 @@ from tests.helpers import ROOT
 from tests.release import commands
 from tests.release.commands import FOLDER, RECORDED, key_paths, read, run, sample_weights
 
-FREE = {"seconds", "id", "versions", "settings", "warnings", "missed", "doubted"}  # times, defaults and wording
+# Times, defaults, wording, and the count of corrections.
+FREE = {"seconds", "id", "versions", "settings", "warnings", "missed", "doubted", "revision"}
 
 
 @pytest.fixture(autouse=True)

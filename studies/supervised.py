@@ -13,6 +13,7 @@ from runtime.cluster.policy import Policy, whole
 from runtime.engine.models import Prompt
 from runtime.engine.packing import Continuation
 from runtime.files import append_lines, recover_log, remove_folder, remove_leftovers
+from runtime.run.alarms import Alarms
 from runtime.run.checkpoints import checkpoint_step, export_model, last_checkpoint, load_checkpoint, save_checkpoint
 
 Pairs = Sequence[tuple[Prompt, str]]  # each with its caption
@@ -38,6 +39,7 @@ def finetune(
         load_checkpoint(checkpoint, policy, optimizer)
     cluster.on_main(lambda: recover_log(log, lambda line: line["step"] <= done))
     has_work_to_save.set()
+    alarms = Alarms()
 
     for step in cluster.progress(range(done + 1, steps + 1), "Supervised training", done):
         loss = _backward(policy, batch(step), micro_batch_tokens)
@@ -45,8 +47,7 @@ def finetune(
         grad_norm = whole(torch.nn.utils.clip_grad_norm_(policy.trained_parameters().values(), 1.0)).item()
         if math.isfinite(grad_norm):
             optimizer.step()
-        else:
-            cluster.print(f"warning: step {step} was skipped, as its gradient isn't finite; if many are, lower --lr")
+        alarms.count_update(grad_norm)
         optimizer.zero_grad()
         if cluster.is_main:
             append_lines(log, [{"step": step, "loss": loss, "lr": rate, "grad_norm": grad_norm}])

@@ -32,7 +32,7 @@ def together(cluster: Cluster) -> Iterator[None]:
 class Alarms:
     """Watches the updates' figures, which are the same on all ranks."""
 
-    def __init__(self, force: bool) -> None:
+    def __init__(self, force: bool = False) -> None:
         self._force, self._skips = force, 0
 
     def check(self, figures: dict[str, Any]) -> None:
@@ -43,12 +43,7 @@ class Alarms:
                 "a kernel is faulty. Try a lower --lr or --precision fp32, with another --out"
             )
         for norm in figures.pop("grad_norms"):
-            self._skips = 0 if math.isfinite(norm) else self._skips + 1
-            if self._skips == _SKIPS_IN_A_ROW:
-                raise UserError(
-                    f"{_SKIPS_IN_A_ROW} updates in a row were skipped, because their gradient wasn't finite. Check "
-                    "any change to the loss, or try --precision fp32, with another --out"
-                )
+            self.count_update(norm)
         problem = (
             f"logprob_gap is {gap:.3g} a token, so the engine samples from another distribution than the one that is "
             "trained. A kernel may be faulty: try --no-cuda-graphs, or --engine transformers."
@@ -57,6 +52,14 @@ class Alarms:
             refuse_unless_forced(problem, self._force)
         elif gap > GAP_WARNING:
             warn(f"{problem} Above {GAP_LIMIT:g} the run stops, unless --force is given.")
+
+    def count_update(self, grad_norm: float) -> None:
+        self._skips = 0 if math.isfinite(grad_norm) else self._skips + 1
+        if self._skips == _SKIPS_IN_A_ROW:
+            raise UserError(
+                f"{_SKIPS_IN_A_ROW} updates in a row were skipped, because their gradient wasn't finite. Check any "
+                "change to the loss, or try a lower --lr, with another --out"
+            )
 
 
 def trial_captions(spec: ModelSpec) -> list[Completion]:

@@ -96,6 +96,7 @@ EXTRA_TERMS: dict[str, Callable[[Completion], float]] = {"form": form}
 
 def draw_sub_captions(caption: str, limit: int, seed: int, unit: Unit = "sentences") -> list[str]:
     """At most `limit` sub-captions, or all for 0. Judging the first few would leave the rest free to invent."""
+    # A sentence comes with the headings that it stands under, and claims cut it further at lists and clauses.
     sub_captions = split_claims(caption) if unit == "claims" else split_sentences(caption)  # without exact repeats
     if not 0 < limit < len(sub_captions):
         return sub_captions

@@ -1,6 +1,7 @@
 """Read captions, and find the reference that each one is about."""
 
 import filecmp
+import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -164,6 +165,7 @@ def _captioning(record: Any) -> dict[str, Any]:
         raise UserError(f'"captioning" must be an object, with any of {", ".join(CAPTIONING)}')
     known = {name: record[name] for name in CAPTIONING if record.get(name) is not None}
     for name, value in known.items():
-        if not isinstance(value, str if name == "prompt" else int | float):
+        is_number = isinstance(value, int | float) and 0 <= value < math.inf
+        if not (isinstance(value, str) if name == "prompt" else is_number):
             raise UserError(f'"{name}" in "captioning" must be {"text" if name == "prompt" else "a number"}')
     return known

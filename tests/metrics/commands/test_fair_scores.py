@@ -66,7 +66,7 @@ def test_captions_with_no_record_compare_and_hide_no_difference(chair, tmp_path)
     assert "is 96 and [96, 192]" in refusal("compare", old, new, mixed, "--out", tmp_path / "out")
 
 
-@pytest.mark.parametrize("record", ["greedy", {"prompt": 1}, {"max_pixels": [1]}])
+@pytest.mark.parametrize("record", ["greedy", {"prompt": 1}, {"max_pixels": [1]}, {"temperature": float("nan")}])
 def test_a_damaged_record_is_a_bad_row(record, tmp_path):
     with pytest.raises(UserError, match=r'c\.jsonl:1: .*"captioning" must be'):
         read_captions([write(tmp_path / "c.jsonl", [{"image": "a.png", "caption": "x", "captioning": record}])])

@@ -1,6 +1,7 @@
 """The `cuda` branches, on a pretend card where a tensor on the wrong device raises."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,10 +11,12 @@ import grpo
 from runtime.chat import ChatSettings
 from runtime.chat.asks import Ask, object_schema
 from runtime.chat.transformers_backend import TransformersBackend
+from runtime.cluster import Cluster
 from runtime.cluster.placement import check_node
-from runtime.engine import packing, segments, transformers_engine
+from runtime.engine import packing, segments, transformers_engine, vllm_engine
 from runtime.errors import UserError
 from runtime.files import read_lines
+from studies.random_models import save_random_model
 from tests.helpers import MAX_PIXELS, noise
 from tests.pretend_card import CARD, HOST, on_card, pretend_card
 
@@ -98,6 +101,17 @@ def test_a_plan_that_doesnt_fit_stops_the_run_or_with_force_warns_once(s, capsys
     assert "".join(capsys.readouterr()).count("more than fits. --force") == 1 and (s.out / "final").exists()
 
 
+def test_vllm_is_the_default_and_gets_its_budget_its_graphs_and_the_timeout(s, monkeypatch):
+    monkeypatch.setattr(vllm_engine, "start_llm", start := mock.Mock())
+    with pretend_card():
+        grpo.load_models(replace(s, engine=None, timeout_minutes=77), Cluster())
+    options = [call.kwargs for call in start.call_args_list]
+    assert len(options) == 3 and 0.8 < sum(each["gpu_memory_utilization"] for each in options) < 0.9
+    for each in options:
+        assert each["kv_cache_memory_bytes"] > 2**30 and not each["enforce_eager"]
+        assert each["cpu_distributed_timeout_seconds"] == each["distributed_timeout_seconds"] == 77 * 60
+
+
 def test_the_reward_alone_is_the_cpus(s):
     query = {"question": "Which?", "options": ["red", "blue"], "answer": "A"}
     s, arguments = replace(s, precision="fp32"), ([noise(0).image], ["A red cup stands on a table."], [[query]])
@@ -107,15 +121,17 @@ def test_the_reward_alone_is_the_cpus(s):
     assert score.terms == approx(wanted.terms, abs=1e-4)
 
 
-def test_evaluation_writes_chooses_and_follows_a_schema(models, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_evaluation_writes_chooses_and_follows_a_schema(tmp_path, dtype):
+    name = save_random_model(tmp_path / "model", "qwen3_vl", dtype=dtype, text={"initializer_range": 0.1})
     noise(0).image.save(photo := tmp_path / "photo.png")
     schema = object_schema(a={"type": "boolean"})
     asks = [Ask("Describe.", photo, max_new_tokens=3), Ask("Red?", photo, choices=("No", "Yes"))]
     asks.append(Ask("Red?", photo, schema, temperature=1.0))
     with pretend_card():
-        backend = TransformersBackend(models["qwen3_vl"], ChatSettings(max_pixels=MAX_PIXELS))
+        backend = TransformersBackend(name, ChatSettings(max_pixels=MAX_PIXELS))
         written, chosen, held = backend.answer(asks)
-        assert backend._model.device == CARD
+        assert (backend._model.device, backend._model.dtype) == (CARD, dtype)
     assert written.text and sum(chosen.value) == approx(1) and set(held.value) == {"a"}
 
 

@@ -47,12 +47,11 @@ def test_a_machine_that_cant_run_it_is_told_at_once(monkeypatch, preset, cards, 
         runtime.cluster.placement.check_node(replace(grpo.PRESETS[preset], **changes), grpo._judge_models, grpo.PRESETS)
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
-@pytest.mark.slow
-def test_the_gpu_check_passes_at_its_small_size(engine):
+@pytest.mark.vllm
+def test_the_gpu_check_passes_at_its_small_size():
     output = finish(start("bench/gpu_check.py", "--size", "small"))
     result = json.loads(output[output.rindex('{\n  "device"') :])
-    assert result["engine"] == engine and result["failed"] == []
+    assert result["engine"] == "vllm" and result["failed"] == []
     for step in result["full"]["steps"] + result["lora"]["steps"]:  # though nearly every caption is cut off
         assert step["truncated"] > 0.5 and min(step["queries_asked"], step["sub_captions_rated"]) >= 18
     assert "Resuming from" in output

@@ -17,6 +17,7 @@ from runtime.chat.vllm_backend import VllmBackend
 from runtime.cluster.memory import GIB, plan_memory
 from runtime.engine import vllm_engine
 from runtime.engine.models import ModelSpec
+from studies.random_models import save_random_model
 from tests.helpers import ROOT
 
 IMAGES, BLOCK, BEFORE_IMAGE = 24, 16, 4
@@ -132,6 +133,12 @@ def test_the_cache_that_the_plan_names_for_a_rollout_ends_preemption(models, mon
 def test_evaluation_takes_its_share_from_the_free_memory_of_its_fullest_card(models, monkeypatch, free_gib):
     options = gpu_options(monkeypatch, "evaluation", models["qwen3_vl"], 64**2, free_gib)
     assert min(free_gib) - 2 < options["gpu_memory_utilization"] * 23.5 < min(free_gib) - 1
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_evaluation_keeps_the_precision_of_a_models_files(tmp_path, monkeypatch, stored):
+    name = save_random_model(tmp_path, "qwen3_vl", dtype=stored)
+    assert gpu_options(monkeypatch, "evaluation", name, 64**2)["dtype"] == stored
 
 
 def test_vllm_loads_the_commit_that_the_model_is_pinned_to(models, monkeypatch):

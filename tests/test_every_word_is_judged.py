@@ -14,6 +14,10 @@ from runtime.data.queries import Query
 from runtime.engine import Completion
 
 # Each @ becomes a word that the caption has nowhere else, and each % such a number.
+WORDS = (
+    *("dog", "cat", "person", "man", "car", "bus", "tree", "table", "key", "object", "title"),
+    *("note", "caption", "red", "blue", "green", "white", "black", "one", "two", "three", "ten"),
+)
 LINES = (
     *("{}", "{}", "{}.", "{}:", "# {}", "## {}", "### {} ###", "{}\n===", "{}\n---", "**{}**", "__{}__", "> {}"),
     *("**{}:** {}", "**{}** ({}): {}", "*{}* - {}", "- {}", "- {}:", "- **{}**", "- **{}:** {}", "  - {}", "\t{}"),
@@ -24,6 +28,7 @@ PHRASES = (
     *("@", "@", "a @", "A @ sits", "Details", "Summary", "the image", "...", "", "%", "@? %. @", "@. @", "no @ or @"),
     *("There is a @, a @ and @s", "On the @ we can see a @, @ and @", "The @ is @ and has a @", "A @ and a @ are @"),
     *("The image shows a scene with a @", "The @ has @s, including a @ and a @", "a @ is @, and the @ is @", '"@"'),
+    *("The @ is a @ and a @", "@ @", "Main @", "There is a @ and a @, adding @", "It has a mix of @s and @s"),
 )
 FRAMING = {"details", "summary", "the", "image", "here", "is", "are", "there", "we", "can", "see", "shows", "a"}
 FRAMING |= {"scene", "with", "and", "1", "2"}  # and a list's own numbers
@@ -57,7 +62,8 @@ def words(texts):
 def random_caption(draw):
     lines = [draw.choice(LINES).format(*draw.choices(PHRASES, k=3)) for _ in range(draw.randint(1, 6))]
     numbers = itertools.count(10, 2)  # none counts on from another
-    return re.sub("[@%]", lambda mark: "cup" * (mark[0] == "@") + str(next(numbers)), "\n".join(lines))
+    unused = itertools.chain(draw.sample(WORDS, len(WORDS)), (f"cup{number}" for number in numbers))
+    return re.sub("[@%]", lambda mark: str(next(unused if mark[0] == "@" else numbers)), "\n".join(lines))
 
 
 @pytest.mark.parametrize("truncated", [False, True])
@@ -70,6 +76,14 @@ def test_the_correctness_judge_gets_every_word_that_the_completeness_judge_reads
         assert words(judge.read) - FRAMING <= words(judge.rated), text
         read += len(words(judge.read) - FRAMING)
     assert read > 500
+
+
+@pytest.mark.parametrize("unit", ["sentences", "claims"])
+@pytest.mark.parametrize(
+    "heading", [*WORDS, "Photo", "The main subject is a picture", "The object is a key and a photo"]
+)
+def test_a_heading_that_names_a_thing_a_colour_or_a_number_is_judged(heading, unit):
+    assert words([heading]) <= words(judged(f"## {heading}\nIt rains.", unit).rated)
 
 
 @pytest.mark.parametrize("unit", ["sentences", "claims"])

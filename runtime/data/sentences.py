@@ -2,7 +2,7 @@
 
 Markdown is read as an outline. A sentence becomes a claim together with the labels that it stands under: headings,
 bold lead-ins and the list items that it is nested in. So "Colour: white" under "Left mug" still says which mug.
-Every word reaches a sub-caption, but for repeats, a list's own numbers, a fence's language and `_SECTION_WORDS`.
+Every word reaches a sub-caption, but for repeats, a list's own numbers, a fence's language and `_SECTION_TITLE`.
 """
 
 import re
@@ -11,17 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
-# A heading is dropped only if it holds nothing but these words, which could head a section about any image.
+# A heading is dropped only if it is made of these titles, which could head a section about any image.
 # A rule by length or by grammar would let a policy hide "## Two red buses" from the judge.
-_SECTION_WORDS = re.compile(
-    r"""\b(?:an?|and|the|of|in|this|here|is|are|(?<=['’])s|its|following|key(?=[ ]\w)|main|other|overall|general
-    |additional|notable|detailed|brief|visual|primary|secondary|final|image|picture|photo|photograph|caption|title
-    |description|overview|summary|introduction|conclusion|analysis|breakdown|context|scene|setting|environment|layout
-    |composition|information|(?:interpretation|impression|observation|note|detail|element|feature|subject|object
-    |content|section)s?)\b
-    |图片|图像|画面|描述|概述|总结|详细|细节|整体|主要|主体|内容|元素|场景|环境|构图|[与和的]""",
-    re.IGNORECASE | re.VERBOSE,
-)
+_SECTION = r"""(?:(?:key|main|other|overall|additional|detailed|visual|image)[ ])*
+    (?:description|overview|summary|conclusion|analysis|breakdown|composition|information|interpretation|observations
+    |details|elements|features|subjects?|objects)(?:[ ]of[ ]the[ ]image)?|(?:图片|整体|详细)?(?:描述|概述|总结|细节)"""
+_SECTION_TITLE = re.compile(rf"(?x)(?:here(?:[ ]is|['’]s)[ ]an?[ ])?(?:{_SECTION})(?:[ ]and[ ](?:{_SECTION}))?")
 
 _BOLD, _PROSE, _LIST = 8, 10, 12  # levels in the outline, below the six of "#" headings
 _BOLD_LINE = re.compile(r"(?:\*{2,3}+[^*]++\*{2,3}+|__[^_]++__)(?: \([^()]*\))?[:：]?")
@@ -84,7 +79,7 @@ def _outline(text: str) -> Iterator[list[str]]:
 
         last = sentences[-1].rstrip(":：") if sentences else ""
         may_head = (line.level >= _LIST and not lead_in) or not _SENTENCE_END.search(last[-3:])
-        if line.is_heading and not gist(_SECTION_WORDS.sub("", last)):
+        if line.is_heading and _SECTION_TITLE.fullmatch(gist(last)):
             sentences = sentences[:-1]
         elif line.is_heading and _ANNOUNCEMENT.match(last):
             sentences[-2:] = [" ".join(sentences[-2:])]  # it says too little to be judged alone

@@ -34,6 +34,13 @@ CUP, FORK, BOWL = "There is a cup.", "There is a fork.", "There is a bowl."
         ("The hall has a desk, and a trash can by it.", ["The hall has a desk.", "The hall has a trash can by it."]),
         ("## Left mug\n- It is tall and has a lid.", ["Left mug: It is tall.", "Left mug: It has a lid."]),
         ("Of course. Here is a detailed description of the image.\n\nA kite flies.", ["A kite flies."]),
+        ("A cup and a fork are on the mat.", [CUP, FORK, "A cup and a fork are on the mat."]),
+        ("There is a stack of plates, cups and a fork.", ["There is a stack of plates.", "There are cups.", FORK]),
+        ("Each tray has a cup and a fork.", ["Each tray has a cup.", "Each tray has a fork."]),
+        ("It is full, with cups and forks.", ["It is full, with cups.", "It is full, with forks."]),
+        ("I see a cup and a fork, adding charm.", [CUP, FORK, "I see a cup and a fork, adding charm."]),
+        ("It has a mix of cups and forks.", ["It has cups.", "It has forks.", "It has a mix of cups and forks."]),
+        ("It has brown rice, soy sauce, and hot tea.", ["It has brown rice.", "It has soy sauce.", "It has hot tea."]),
         ("", []),
     ],
 )
@@ -88,6 +95,45 @@ def test_words_stay_together_where_a_cut_is_unsafe(sentence):
 )
 def test_nothing_leaves_the_reach_of_a_negation_a_hedge_or_an_or(frame, things):
     assert split_claims(frame.format(things)) == [frame.format(things)]
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "Cars and people are nowhere to be seen.",
+        "Dogs and bikes are forbidden.",
+        "Dogs and bikes are a distant memory.",
+        "Dogs and bikes forbidden.",
+        "A car, a van and a bus vanished.",
+        "There are dogs and bikes banned from the park.",
+        "The room has barely any chairs and tables.",
+        "The room has scarcely any chairs and tables.",
+        "The town has banned cars, vans and buses.",
+        "There are zero cars and people.",
+        "There are 0 cars, vans and people.",
+        "There are imaginary cars and people.",
+        "There are toy cars, vans and buses.",
+        "There is a sign prohibiting dogs, bikes and skateboards.",
+        "There is a rule against dogs, bikes and skateboards.",
+        "There is a man dreaming up a car, a van and a bus.",
+        "There is room for a car, a van and a bus.",
+        "The image shows a poster of a lion, a tiger and a bear.",
+        "The image shows a poster with a lion, a tiger and a bear.",
+        "The yard has a shortage of cars, vans and buses.",
+        "I believe the cat is asleep, and the dog is awake.",
+        "The note claims cats are asleep, and the dog is awake.",
+        "It is doubtful the cat is asleep, and the dog is awake.",
+        "Supposedly, the cat is asleep, and the dog is awake.",
+        "In my opinion, the cat is asleep, and the dog is awake.",
+        "In theory, there is a cat, and there is a dog.",
+        "In the mural, there is a lion, and there is a tiger.",
+        "The cat is asleep, and the dog is awake, I guess.",
+        "There is a cup and a fork, supposedly.",
+        "There is a chance the cat is asleep, and there is a dog.",
+    ],
+)
+def test_nothing_is_asserted_that_the_sentence_denies_doubts_or_only_depicts(sentence):
+    assert split_claims(sentence) == [sentence]
 
 
 @pytest.mark.parametrize("unit", ["red, ", "a cup and ", "there is ", "on the ", "it is red and is ", "a", "cups: "])

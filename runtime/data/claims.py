@@ -22,18 +22,18 @@ _PARTICIPLE = r"(?!(?:build|ceil|paint|rail|din|liv|park|cutt|cook|sett)ing\b)(?
 _PLURAL = r"(?:\w[^\Wsui]s(?<!sports)|skis|people|\b(?:wo)?men|children)\b(?!')"
 _MASS = r"\b(?:grass|water|snow|sand|dirt|food|text|bread|rice|meat|cheese|broccoli|furniture|greenery|sky|\w+ware)"
 _COLOUR = r"(?:black|white|gr[ae]y|red|green|blue|yellow|brown|pink|purple)"
+_PLAIN = rf"(?:{_ARTICLE}|{_COLOUR}|colorful|small|large|tall|wooden)"
 _GRAMMAR = rf"(?:{_ARTICLE}|{_PLACE}|{_VERB}|and|with|of|for|against|about|i|we|its?|s?he|they|them|there|this|one|etc)"
 _WORD = rf"(?!{_GRAMMAR}\b)[\w'-]+"
-_THING = rf"(?:{_ARTICLE} ){{0,2}}(?:(?!\w*{_PLURAL}){_WORD}(?:,| and)? ){{0,4}}?{_WORD}"
+_THING = rf"(?:{_ARTICLE} ){{0,2}}(?:(?!\w*{_PLURAL}){_WORD}(?:,| and)? ){{0,4}}?(?!{_PLAIN} \w+ed ){_WORD}"
 _NOUN_PHRASE = re.compile(rf"(?i)({_THING})((?: (?:{_PLACE}|{_PARTICIPLE}|with|of|for)\b[^,]*)?)")  # and its tail
-_NO_NOUN = re.compile(rf"(?:{_PLACE}|{_PARTICIPLE}|\w+ly|with|for|among|all|each)\b|{_COLOUR}$")
+_NO_NOUN = re.compile(rf"(?:{_PLACE}|{_PARTICIPLE}|\w+ly|with|for|among|others|all|each)\b|{_COLOUR}$")
 
 # These words leave a thing in the picture. Others may not: "a poster of", "a sign prohibiting", "are forbidden".
 _GROUP = r"""(?x:group|pair|couple|set|stack|pile|row|bunch|piece|slice|variety|collection|assortment|bowl|plate|cup
     |glass|array|range|bottle|jar|bag|box|container|front|top|side)"""
 _PRESENT = r"""(?x:visible|present|seen|placed|positioned|situated|parked|arranged|scattered|displayed|mounted|attached
     |covered|filled|dressed|standing|sitting|lying|hanging|walking|riding|holding|wearing|side[ ]by[ ]side)"""
-_PLAIN = rf"(?:{_ARTICLE}|{_COLOUR}|colorful|small|large|tall|wooden)"
 _IS_THERE = re.compile(rf"(?:{_IS} (?:be |also )*)?(?:(?:{_PRESENT}|stand|sit|lie|rest)\b|{_AT} (?:the|it|front)\b)")
 
 # Nothing is cut near these, as it is unknown how far they reach.
@@ -190,7 +190,7 @@ def _starts_thing(right: str, left: str, is_pair: bool) -> bool:
     if re.fullmatch(rf"(?i)an? (?!few|.* {_PARTICIPLE}){_THING}", left) and re.match(rf"\S+ \w*{_PLURAL}", right):
         return True  # "a cup and red plates"
     is_compound = re.fullmatch(rf"(?:an? )?(?!\w+ly |very ){_WORD} (?!{_PLAIN}$|{_PARTICIPLE}$){_WORD}", left)
-    return bool(re.fullmatch("[a-z-]+", right) or (is_compound and not is_pair))
+    return bool(re.fullmatch("[a-z-]+", right) or (is_compound and not is_pair and re.fullmatch(_THING, right)))
 
 
 def _reaches(head: str, tail: str, is_last: bool) -> bool:

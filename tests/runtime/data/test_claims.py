@@ -41,6 +41,7 @@ CUP, FORK, BOWL = "There is a cup.", "There is a fork.", "There is a bowl."
         ("I see a cup and a fork, adding charm.", [CUP, FORK, "I see a cup and a fork, adding charm."]),
         ("It has a mix of cups and forks.", ["It has cups.", "It has forks.", "It has a mix of cups and forks."]),
         ("It has brown rice, soy sauce, and hot tea.", ["It has brown rice.", "It has soy sauce.", "It has hot tea."]),
+        ("There is a cup and a small potted fern.", [CUP, "There is a small potted fern."]),
         ("", []),
     ],
 )
@@ -68,6 +69,8 @@ def test_a_safe_cut_is_made(caption, claims):
         "On the left side the man is wearing a hat.",
         "The board has small holes, typically used to hold parts.",
         "Overall, the room is tidy.",
+        "It is a small oven with a green door, complete with a dial and red knobs.",
+        "The box holds toys, including dolls and others.",
         "A man and a woman walk.",
         'The sign has "Fish and Chips" and a fish.',
         "桌上有一只猫。",

@@ -171,7 +171,7 @@ def _listed(text: str, share_verb: bool = False) -> list[str]:
         if not phrase or re.search(rf"\b{_VERB}\b", thing) or re.match(rf"(?i)an? (?!few).*{_PLURAL}$", phrase[1]):
             return []
         is_loose = (share_verb and ", and " not in text) or re.search(rf"^ {_PARTICIPLE}|\b(?:it|them)\b", phrase[2])
-        if (after_tail and is_loose) or (len(things) > 1 and _reaches(*phrase.groups(), i == len(things) - 1)):
+        if (after_tail and is_loose) or (len(things) > 1 and _reaches(phrase[1], phrase[2], i == len(things) - 1)):
             return []
         after_tail |= not re.match(r"$| of |.* the (?:left|right|front|back|top|bottom|middle|center)$", phrase[2])
         if re.match("(?i)an? |the ", text) and not re.search(rf"{_PLURAL}|{_MASS}| ", thing):

@@ -53,7 +53,7 @@ from runtime.errors import UserError, user_errors
 from runtime.gpus import count_ranks
 from runtime.progress import waiting
 from runtime.run import Run
-from runtime.run.alarms import Alarms, together, trial_captions
+from runtime.run.alarms import Alarms, check_rounding, together, trial_captions
 from runtime.run.config import read_command_line
 from runtime.run.figures import UpdateLog, check_terms, note_advantages, summarise, timed
 from runtime.run.probe import probe, report_probe
@@ -174,7 +174,7 @@ def packed_logprobs(policy: Policy, batch: Batch, mask: Tensor, temperature: flo
 
 
 @torch.no_grad()
-def check_packing(policy: Policy) -> None:
+def check_packing(policy: Policy, force: bool = False) -> None:
     """Before a run, put a few captions through both forward passes, and stop if they differ."""
     captions = trial_captions(policy.spec)
     mask = token_mask(captions, policy.cluster.device)
@@ -183,14 +183,7 @@ def check_packing(policy: Policy) -> None:
     for batch in policy.micro_batches(captions, budget=10**6):
         packed[batch.members] = packed_logprobs(policy, batch, mask[batch.members])
     difference = ((plain - packed).abs().sum(dim=1) / mask.sum(dim=1)).max().item()  # a fault may touch one caption
-    rounding = 1e-3 if policy.dtype == torch.float32 else 0.15
-    if not difference <= rounding:  # so NaN fails too
-        raise UserError(
-            f"{policy.spec.name}: the packed forward pass gives other log-probs than the model's own, by "
-            f"{difference:.3g} a token where rounding explains {rounding}, so training would follow a wrong gradient. "
-            "Undo any edit of the forward passes, check the model's entry in runtime/engine/families.py, or install "
-            "the version of transformers that pyproject.toml names."
-        )
+    check_rounding(difference, policy, force)
 
 
 # ---- The loss ----
@@ -383,6 +376,7 @@ class Trainer:
         """The loop: go from the last checkpoint, or else from the start, to `last_step`."""
         s, run = self.s, self.run
         has_sampler = run.restore(self.policy, self.optimizer, self.sampler.contributions)
+        self.alarms.skipped_in_a_row = run.last_figures.get("skipped_in_a_row", 0)
         self.policy.sync(self.engine)  # on a new run too, so that a broken sync shows at once
         if not has_sampler and s.weighs_queries and s.sampler_start != "uniform":
             self._start_sampler()
@@ -394,14 +388,18 @@ class Trainer:
         for step, items in zip(self.cluster.progress(steps, "Training", done=run.step), batches, strict=True):
             figures, records = self.step(items, schedule.epoch(step))
             run.log_step(step, schedule.epoch(step), figures, records)
+            self.save_if_due(step)
             if held_out and run.validation_is_due(step):
                 self.validate(held_out.examples, step)
-            run.save_if_due(step, self.policy, self.optimizer, self.sampler.contributions)
+
+    def save_if_due(self, step: int) -> None:
+        self.run.save_if_due(step, self.policy, self.optimizer, self.sampler.contributions)
 
     def validate(self, examples: list[Example], step: int) -> None:
         """Score held-out images on all their queries, with the same seeds each time."""
         records = []
         for items in self.loader.sweep(examples, self.models.image_engines, label="Validating"):
+            self.save_if_due(step)  # a scheduler's signal can't wait for the whole validation
             _, judged = self.judge(self.rollout(items, self.s.group_size, "validation"))
             records += judged
         self.run.log_validation(step, self._summary(records), records, self.policy)
@@ -657,7 +655,7 @@ def train(s: Settings, judges: Judges | None = None) -> None:
 
         with waiting("Loading the models"):
             trainer = Trainer(s, run, examples, *load_models(s, cluster, judges, prompts, run.images(), record.commits))
-            check_packing(trainer.policy)
+            check_packing(trainer.policy, s.force)
             run.check_export(trainer.policy)
         with together(cluster):
             if cluster.is_main and record.is_new and judges is None:

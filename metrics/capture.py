@@ -19,7 +19,6 @@ from metrics.wordnet import WordNet
 from runtime.chat.asks import Reply
 from runtime.chat.embeddings import Embed, load_embedder
 from runtime.chat.models import ChatModels
-from runtime.errors import import_extra
 
 WEIGHTS = {"objects": 5, "attributes": 5, "relations": 2}
 
@@ -49,8 +48,10 @@ def match(candidates: Sequence[Concept], truths: Sequence[Concept], synonyms: Sy
     ours, theirs = (sorted((Counter(side) - exact).elements()) for side in (candidates, truths))
     our_credit, their_credit = np.zeros(len(ours)), np.zeros(len(theirs))
     if ours and theirs:
+        from scipy.optimize import linear_sum_assignment  # --help shouldn't wait for it
+
         alike = np.array([[_are_synonyms(x, y, synonyms) for y in theirs] for x in ours])
-        rows, columns = import_extra("scipy.optimize").linear_sum_assignment(alike, maximize=True)
+        rows, columns = linear_sum_assignment(alike, maximize=True)
         our_credit[rows] = their_credit[columns] = alike[rows, columns]
         rows, columns = np.flatnonzero(our_credit == 0), np.flatnonzero(their_credit == 0)
         if len(rows) and len(columns):

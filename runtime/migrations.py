@@ -27,7 +27,7 @@ def upgraded_run(config: dict[str, Any], rows_merge: bool) -> tuple[dict[str, An
     experiment = config["experiment"] | {
         "subset_seed": config["settings"]["seed"] if config["settings"]["limit"] else 0
     }
-    return config | {"revision": REVISION, "experiment": experiment, "counts_rows": rows_merge}, notes
+    return config | {"revision": REVISION, "began_under": 0, "experiment": experiment, "counts_rows": rows_merge}, notes
 
 
 def sampler_holds(stored: dict[str, Any], contributions: Any, config: dict[str, Any]) -> bool:

@@ -41,7 +41,7 @@ def held_out(tmp_path_factory):
     """A validation file of three other pictures."""
     from tests.helpers import write_data
 
-    return write_data(tmp_path_factory.mktemp("held-out"), [(48, 64), (64, 48), (40, 40)])
+    return write_data(tmp_path_factory.mktemp("held-out"), [(48, 64), (64, 48), (40, 40)], seed=100)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -26,11 +26,11 @@ def noise(seed, size=(64, 64)):
     return Picture(Image.fromarray(blocks).resize(size, Image.Resampling.NEAREST))
 
 
-def write_data(folder, sizes=((64, 64), (96, 48), (332, 27), (1, 1), (4096, 18))):
+def write_data(folder, sizes=((64, 64), (96, 48), (332, 27), (1, 1), (4096, 18)), seed=0):
     folder.mkdir(exist_ok=True)
     lines = []
     for i, size in enumerate(sizes):
-        noise(i, size).image.save(folder / f"{i}.png")
+        noise(seed + i, size).image.save(folder / f"{i}.png")
         queries = [
             {"question": f"Which {j}?", "options": list("wxyz"), "answer": "ABCD"[(i + j) % 4]} for j in range(3)
         ]

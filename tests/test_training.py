@@ -246,7 +246,7 @@ def test_a_run_that_failed_before_its_first_step_takes_the_advice_it_gave(settin
 def test_before_and_after_are_never_from_different_validation_data(settings, held_out, tmp_path):
     quick(settings, steps=1, val_data=held_out)
     with pytest.raises(UserError, match="--val-data: its content differs"):
-        quick(settings, val_data=write_data(tmp_path / "other", [(40, 40)]))
+        quick(settings, val_data=write_data(tmp_path / "other", [(40, 40)], seed=200))
 
 
 def test_a_judge_that_has_weight_must_be_given(settings):

@@ -16,6 +16,7 @@ from runtime.data.values import parse_text, pick_field
 from runtime.errors import UserError
 
 CAPTIONING = ("prompt", "max_pixels", "max_new_tokens", "temperature")  # the settings that a caption records
+OWN_TEMPERATURE = "the endpoint's own"  # recorded where it refused the one that was asked for
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ def captioning_of(captions: Sequence[Caption]) -> dict[str, Any]:
     """The value of each recorded setting, or a list of its values if the captions differ in it."""
     record = {}
     for name in CAPTIONING:
-        if values := sorted({each.captioning[name] for each in captions if name in each.captioning}):
+        found = {each.captioning[name] for each in captions if name in each.captioning}
+        if values := sorted(found, key=lambda value: (isinstance(value, str), value)):
             record[name] = values if len(values) > 1 else values[0]
     return record
 
@@ -166,6 +168,6 @@ def _captioning(record: Any) -> dict[str, Any]:
     known = {name: record[name] for name in CAPTIONING if record.get(name) is not None}
     for name, value in known.items():
         is_number = isinstance(value, int | float) and 0 <= value < math.inf
-        if not (isinstance(value, str) if name == "prompt" else is_number):
+        if not (isinstance(value, str) if name == "prompt" else is_number or value == OWN_TEMPERATURE):
             raise UserError(f'"{name}" in "captioning" must be {"text" if name == "prompt" else "a number"}')
     return known

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tyro
 
-from metrics.benchmarks.captions import CAPTIONING
+from metrics.benchmarks.captions import CAPTIONING, OWN_TEMPERATURE
 from metrics.benchmarks.reading import require_images
 from metrics.benchmarks.references import Reference
 from metrics.commands.evaluation import opened_data, protect_inputs
@@ -57,7 +57,8 @@ def caption(s: CaptionSettings) -> None:
     if s.out.is_dir():
         raise UserError(f"--out {s.out} is a folder; name a new file, such as captions.jsonl")
     journal, unpacked = s.out.with_name(f"{s.out.name}.replies"), s.out.with_name(f".{s.out.name}.unpacked")
-    protect_inputs(s.data, [s.out, journal, unpacked])
+    incomplete = s.out.with_name(f"{s.out.name}.incomplete")
+    protect_inputs(s.data, [s.out, journal, unpacked, incomplete])
     with ChatModels(s, journal) as models, opened_data(s, unpacked, questions=False) as (references, left_out):
         protect_inputs([each.path for each in references], [s.out])
         _refuse_foreign(s, journal)
@@ -78,26 +79,30 @@ def caption(s: CaptionSettings) -> None:
         ]
         replies = models.ask(s.model, asks, "Captioning")
     rows, warnings = [], []
-    record = {"captioning": {name: getattr(s, name) for name in CAPTIONING}, "format": ROW_FORMAT}
+    asked = {name: getattr(s, name) for name in CAPTIONING}
     for (each, sample), reply in zip(jobs, replies, strict=True):
         if reply.problem:
             warnings.append(f"warning: {each.name!r} has no caption, since {reply.problem}\n")
             continue
         image = each.name if each.embedded else path_from(s.out, each.path)
         row = {"image": image, "caption": reply.text, "truncated": reply.truncated, "model": s.model}
-        rows.append(row | ({"sample": sample} if s.samples > 1 else {}) | record)
+        used = asked | ({"temperature": OWN_TEMPERATURE} if reply.own_temperature else {})
+        rows.append(row | ({"sample": sample} if s.samples > 1 else {}) | {"captioning": used, "format": ROW_FORMAT})
     if not rows:
         raise UserError(f"No caption was written, since {replies[0].problem}; check --max-new-tokens and --context")
-    write_lines(s.out, rows)
     sys.stderr.writelines(warnings)
+    if len(warnings) > MOST_UNSCORED * len(jobs):
+        write_lines(incomplete, rows)
+        raise UserError(
+            f"{len(warnings):,} of {len(jobs):,} captions are missing, so scores of the rest may be untypical. They "
+            f"are in {incomplete}, and {s.out} isn't written. The warnings give the causes, and the same command asks "
+            "only for what is missing"
+        )
+    write_lines(s.out, rows)
+    incomplete.unlink(missing_ok=True)
     for reason, count in left_out.items():
         print(f"Left out {count:,} {reason}.")
     print(f"{len(rows):,} captions in {s.out}; {sum(each.truncated for each in replies):,} reached --max-new-tokens.")
-    if len(warnings) > MOST_UNSCORED * len(jobs):
-        raise UserError(
-            f"{len(warnings):,} of {len(jobs):,} captions are missing, so scores of the rest may be untypical; the "
-            "warnings give the causes, and the same command keeps the captions that it has"
-        )
 
 
 def _refuse_foreign(s: CaptionSettings, journal: Path) -> None:

@@ -15,6 +15,7 @@ from metrics.commands.settings import Training
 from metrics.metric import Metric
 from metrics.results.runs import is_run, read_config, run_of
 from runtime.chat import ChatSettings
+from runtime.chat.weights import starting_model
 from runtime.errors import UserError
 from runtime.settings import flag, parse_flags
 
@@ -56,10 +57,10 @@ def _as_trained(s: CaptionSettings, load_training: Callable[[], Training]) -> Ca
     """With --like, or for a model in a run folder, read the flags again, over that run's prompt and pixel limit."""
     if not (run := s.like or run_of(s.model)):
         return s
-    recorded = read_config(run)["settings"]
-    trained = {name: recorded[name] for name in ("prompt", "max_pixels")}
-    if s.like:
-        trained["model"] = recorded["policy"]
+    config = read_config(run)
+    trained = {name: config["settings"][name] for name in ("prompt", "max_pixels")}
+    if s.like and not any(word.partition("=")[0] == "--model" for word in sys.argv):
+        trained["model"] = starting_model(run, config)
     defaults = dataclasses.replace(_defaults(CaptionSettings, s.preset, load_training), **trained)
     s = parse_flags(lambda *_: defaults, "")
     if taken := [

@@ -76,7 +76,7 @@ def read_run(folder: Path, defaults: dict[str, Any]) -> TrainingRun:
     experiment.pop("subset_seed", None)  # it is 0, or in an older run follows the seed
     commits = experiment.pop("commits", {})
 
-    settings: dict[str, Any] = {"revision": config.get("revision", 0)}
+    settings: dict[str, Any] = {"revision": config.get("began_under", config.get("revision", 0))}
     for name in ("policy", "completeness_judge", "correctness_judge"):
         if commit := commits.get(flags[name]):
             settings[f"{name}.commit"] = commit

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from metrics.results.intervals import sign_flip_interval
-from runtime.errors import import_extra
 
 LEAST_SEEDS = 3  # for an interval; two agree by chance too often, where runs either learn or collapse
 
@@ -16,11 +15,13 @@ def over_seeds(values: ArrayLike, shared: float = 0) -> list[float]:
 
     `shared` is the half-width of an error that all seeds have in common, such as the choice of test images.
     """
+    from scipy.special import stdtrit  # --help shouldn't wait for it
+
     values = np.asarray(values)
     mean, n = float(values.mean()), len(values)
     if n < LEAST_SEEDS:
         return [mean]
-    half = float(np.hypot(shared, import_extra("scipy.stats").t.ppf(0.975, n - 1) * values.std(ddof=1) / n**0.5))
+    half = float(np.hypot(shared, stdtrit(n - 1, 0.975) * values.std(ddof=1) / n**0.5))
     ends = [mean - half, mean + half, *filter(np.isfinite, sign_flip_interval(values))]
     return [mean, min(ends), max(ends)]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from runtime.builder.copies import Fingerprint, Gallery, are_copies, take_fingerprint
+from runtime.data.copies import Fingerprint, Gallery, are_copies, take_fingerprint
 from runtime.data.images import find_images, in_threads
 from runtime.data.values import parse_text
 from runtime.errors import UserError, list_problems

@@ -64,6 +64,7 @@ class Reply:
     truncated: bool = False
     problem: str = ""  # why the reply can't be used
     final: bool = True  # false if asking again might help, so that the reply isn't saved
+    own_temperature: bool = False  # the endpoint refused the one that was asked for
 
     @property
     def choice(self) -> int | None:

@@ -1,6 +1,7 @@
 """A model behind an OpenAI-compatible endpoint, named NAME@URL."""
 
 import base64
+import dataclasses
 import io
 import os
 import re
@@ -108,7 +109,7 @@ class EndpointBackend(Backend):
                 time.sleep(min(_FIRST_DELAY * (2**tries // 2), _LONGEST_DELAY))
                 response = self._send(request, ask.temperature)
                 if not (failure := _failure(response)):
-                    return self._read(response)
+                    return dataclasses.replace(self._read(response), own_temperature=not self._takes_temperature)
             return Reply(problem=f"the endpoint gave no reply ({self._clean(str(failure))[:300]})", final=False)
         except self._openai.APIError as error:
             cause = self._clean(str(error))[:300]

@@ -37,13 +37,14 @@ class Journal:
 
     def get(self, key: str) -> Reply | None:
         saved = self._index.get(key)
-        return Reply(*json.loads(saved)) if saved else None
+        return Reply(**json.loads(saved)) if saved else None
 
     def save(self, replies: dict[str, Reply], old_keys: dict[str, str] | None = None) -> None:
         """A reply that has one of `old_keys` is no longer found under it."""
         lines = []
         for key, reply in replies.items():
             line = {"format": JOURNAL_FORMAT, "key": key} | {name: getattr(reply, name) for name in _FIELDS}
+            line |= {"own_temperature": True} if reply.own_temperature else {}
             lines.append(line | {"replaces": old_keys[key]} if old_keys else line)
         if lines:
             append_lines(self._path, lines)
@@ -51,7 +52,8 @@ class Journal:
             self._remember(line)
 
     def _remember(self, line: dict[str, Any]) -> None:
-        self._index.put(line["key"], json.dumps([line[name] for name in _FIELDS]).encode())
+        fields = {name: line[name] for name in (*_FIELDS, "own_temperature") if name in line}
+        self._index.put(line["key"], json.dumps(fields).encode())
         if "replaces" in line:
             self._index.put(line["replaces"], b"")
 

@@ -29,8 +29,25 @@ def model_config(name: str) -> Any:
 
 
 def checkpoint_base(checkpoint: str) -> tuple[str, str | None]:
-    """The model that the checkpoint's run began with, and its commit on the hub."""
-    config, run = checkpoint_run(checkpoint), Path(checkpoint).resolve().parent.parent
+    return run_base(Path(checkpoint).resolve().parent.parent, checkpoint_run(checkpoint))
+
+
+def starting_model(run: Path, config: dict[str, Any]) -> str:
+    """A name for the model that a run began with: the hub's, unless that has moved on from the run's commit."""
+    from huggingface_hub import snapshot_download
+
+    from runtime.engine.models import hub_commit  # loads torch
+
+    name, commit = run_base(run.resolve(), config)
+    if commit is None or commit == hub_commit(name):
+        return name
+    return snapshot_download(
+        name, revision=commit, allow_patterns=["*.json", "*.jinja", "*.txt", "*.model", "*.safetensors"]
+    )
+
+
+def run_base(run: Path, config: dict[str, Any]) -> tuple[str, str | None]:
+    """The model that a run began with, and its commit on the hub."""
     name, out = config["settings"]["policy"], Path(config["settings"]["out"]).parts
     # A relative path starts where the run was started, which its --out shows unless the run has moved.
     start = Path(*run.parts[: -len(out)]) if run.parts[-len(out) :] == out else Path()
@@ -42,6 +59,6 @@ def checkpoint_base(checkpoint: str) -> tuple[str, str | None]:
         if began_with in (None, model_identity(place)):
             return place, config["experiment"].get("commits", {}).get(name)
     raise UserError(
-        f"{checkpoint} needs the model that its run began with, but {name} {'has changed' if places else 'is gone'}. "
+        f"This needs the model that {run} began with, but {name} {'has changed' if places else 'is gone'}. "
         f"Restore it, or give its new folder as settings.policy in {run / 'config.json'}"
     )

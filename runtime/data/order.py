@@ -12,6 +12,7 @@ from runtime.data.options import LETTERS
 _CAPITAL = r"(?<![A-Za-z0-9'’-])[A-J](?![A-Za-z0-9'’-])"
 _NAME = rf"(?:[(\[（]?{_CAPITAL}[)\]）]?|\(?\b[a-j]\))"  # "B", "(B)", "(b)" or "b)"
 _JOINT = r" ?(?:,? ?(?i:and|or|nor|but not|&)|[,+/、和与或及]) ?"
+_ORDINAL = r"(?:first|second|third|fourth|last)"
 _POINTERS = [
     rf"{_NAME}{_JOINT}{_NAME}",
     rf"[Ss]ame as {_NAME}|^{_NAME} is (correct|true|right)",
@@ -21,6 +22,9 @@ _POINTERS = [
     r"(?i:\b(all|none|both|neither) (of )?(these|them|above|the (other|options|choices|answers|following)))",
     r"(?i:\bthe (above|below|foregoing|preceding|former|latter)\b|\b(option|choice|answer)s? (above|below)\b)",
     r"(?i:\b(first|second|last|previous|above) (two |three )?(option|choice|answer)|^the (first|last) (two|three)\.?$)",
+    r"(?i:\b(same as|(all|none|both|neither|everything|nothing)( \w+){0,3}) (above|previous)( ones)?\.?$)",
+    rf"(?i:\b(all|any) (of them )?(except|but)) {_NAME}\.?$|^{_NAME} only\.?$|^[Oo]nly {_NAME}\.?$",
+    rf"(?i:^(both |neither )?(the )?{_ORDINAL}{_JOINT}(the )?{_ORDINAL}( ones?)?\.?$)",
     r"^以上|上述",
 ]
 _POINTER = re.compile("|".join(_POINTERS))

@@ -2,13 +2,16 @@
 
 import importlib.util
 import sys
+import tempfile
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from runtime.data.copies import Fingerprint, Gallery, take_fingerprint
 from runtime.data.dataset import Dataset, Example, load_dataset
+from runtime.data.images import in_threads
 from runtime.errors import UserError
 from runtime.files import read_lines
 from runtime.progress import waiting
@@ -27,6 +30,9 @@ def load_splits(
 
     `begun_with` holds the digests of a resumed run's training and validation data, by their settings' names.
     """
+    if settings.val_data and not unpack_to:  # looking for copies takes files
+        with tempfile.TemporaryDirectory(prefix="cccaption-") as scratch:
+            return load_splits(settings, Path(scratch), begun_with)
     begun_with = begun_with or {}
     options: dict[str, Any] = {"skip_bad_rows": settings.skip_bad_rows, "image_root": settings.image_root}
     loaded: dict[Path, Dataset] = {}
@@ -64,9 +70,13 @@ def _load_as_begun(path: Path, digests: Collection[str], **options: Any) -> Data
 
 
 def _held_out(validation: Dataset, training: Dataset, path: Path, begun_with: str | None) -> Dataset:
-    """Without the training images. They are known by their bytes, so a copy under another name is one too."""
-    trained_on = set(training.hashes.values())
-    kept = [i for i, each in enumerate(validation.examples) if validation.hashes[each.image] not in trained_on]
+    """Without the training images and their copies, even resized or recompressed ones."""
+
+    def fingerprints(dataset: Dataset) -> list[Fingerprint]:
+        return list(in_threads(lambda each: take_fingerprint(each.name, each.image), dataset.examples))
+
+    originals = in_threads(Gallery(fingerprints(training)).original_of, fingerprints(validation))
+    kept = [i for i, original in enumerate(originals) if original is None]
     left_out = len(validation.examples) - len(kept)
     if not kept and validation.digest != begun_with:
         raise UserError(f"--val-data {path}: all its images are in the training data too; give other images, or none")

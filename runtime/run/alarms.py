@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from PIL import Image
 
 from runtime.cluster import Cluster
+from runtime.cluster.policy import Policy
 from runtime.data.images import Picture
 from runtime.engine import Completion
 from runtime.engine.models import ModelSpec, Prompt
@@ -33,20 +35,28 @@ class Alarms:
     """Watches the updates' figures, which are the same on all ranks."""
 
     def __init__(self, force: bool = False) -> None:
-        self._force, self._skips = force, 0
+        self._force = force
+        self.skipped_in_a_row = 0
 
     def check(self, figures: dict[str, Any]) -> None:
-        gap = figures["logprob_gap"]
-        if not math.isfinite(gap):
+        """Takes out the figures that are only for this, and adds the count that a resume goes on from."""
+        gaps = figures.pop("gap_by_rank")
+        if not math.isfinite(figures["logprob_gap"]):
             raise UserError(
                 "The trainer's forward pass gave a log-prob that isn't a finite number. Its weights have diverged, or "
                 "a kernel is faulty. Try a lower --lr or --precision fp32, with another --out"
             )
+        if not math.isfinite(figures["kl"] or 0):
+            raise UserError("The reference model gave a log-prob that isn't a finite number, so KL would do nothing")
         for norm in figures.pop("grad_norms"):
             self.count_update(norm)
+        figures["skipped_in_a_row"] = self.skipped_in_a_row
+
+        gap = max(gaps)  # the mean would hide one faulty card among eight
+        where = f" on rank {gaps.index(gap)}" if len(gaps) > 1 else ""
         problem = (
-            f"logprob_gap is {gap:.3g} a token, so the engine samples from another distribution than the one that is "
-            "trained. A kernel may be faulty: try --no-cuda-graphs, or --engine transformers."
+            f"logprob_gap is {gap:.3g} a token{where}, so the engine samples from another distribution than the one "
+            "that is trained. A kernel may be faulty: in another --out, try --no-cuda-graphs or --engine transformers."
         )
         if gap > GAP_LIMIT:
             refuse_unless_forced(problem, self._force)
@@ -54,8 +64,8 @@ class Alarms:
             warn(f"{problem} Above {GAP_LIMIT:g} the run stops, unless --force is given.")
 
     def count_update(self, grad_norm: float) -> None:
-        self._skips = 0 if math.isfinite(grad_norm) else self._skips + 1
-        if self._skips == _SKIPS_IN_A_ROW:
+        self.skipped_in_a_row = 0 if math.isfinite(grad_norm) else self.skipped_in_a_row + 1
+        if self.skipped_in_a_row == _SKIPS_IN_A_ROW:
             raise UserError(
                 f"{_SKIPS_IN_A_ROW} updates in a row were skipped, because their gradient wasn't finite. Check any "
                 "change to the loss, or try a lower --lr, with another --out"
@@ -76,3 +86,19 @@ def trial_captions(spec: ModelSpec) -> list[Completion]:
         "The picture is a plain gradient from black to white.",
     ]
     return [Completion(image, context, tokens, "", [], True) for tokens in spec.encode_text(texts)]
+
+
+def check_rounding(difference: float, policy: Policy, force: bool) -> None:
+    """Refuse a `difference` between the packed and the plain forward pass that is more than rounding."""
+    # In bf16, the range between the two is our guess.
+    usual, most = (1e-3, 1e-3) if policy.dtype == torch.float32 else (0.15, 0.3)
+    problem = (
+        f"{policy.spec.name}: the packed forward pass gives other log-probs than the model's own, by "
+        f"{difference:.3g} a token where rounding explains {usual}, so training would follow a wrong gradient. "
+        "Undo any edit of the forward passes, check the model's entry in runtime/engine/families.py, or install "
+        "the version of transformers that pyproject.toml names."
+    )
+    if not difference <= most:  # so NaN fails too
+        raise UserError(problem)
+    if difference > usual:
+        refuse_unless_forced(problem, force)

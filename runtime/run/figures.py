@@ -20,7 +20,7 @@ from runtime.report.tables import Table
 _PAPER_TERMS = ("completeness", "correctness")
 _FIGURES = """step epoch reward completeness correctness length truncated zero_std queries_asked sub_captions_rated
     judge_cut kl clip_fraction logprob_gap loss grad_norm grad_norms skipped_updates contribution_mean contribution_std
-    seconds groups advantage tokens"""
+    gap_by_rank skipped_in_a_row seconds groups advantage tokens"""
 
 
 def check_terms(extra_terms: Collection[str], weights: dict[str, float]) -> None:
@@ -140,7 +140,8 @@ class UpdateLog:
             "loss": loss / len(self.grad_norms),
             "grad_norm": sum(finite) / len(finite) if finite else None,
             "skipped_updates": len(self.grad_norms) - len(finite),
-            "grad_norms": self.grad_norms,  # for `Alarms`, which takes them out
+            "grad_norms": self.grad_norms,  # this and the next are for `Alarms`, which takes them out
+            "gap_by_rank": [rank.get("logprob_gap", 0) / max(1, rank["tokens"]) for rank in ranks],
             **self._absent,
         }
 

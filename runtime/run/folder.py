@@ -14,7 +14,7 @@ from runtime.cluster import Cluster
 from runtime.cluster.launch import Warned, has_work_to_save, was_warned
 from runtime.cluster.policy import Policy
 from runtime.errors import UserError, refuse_unless_forced
-from runtime.files import append_lines, read_json, recover_log, remove_leftovers
+from runtime.files import append_lines, read_json, recover_log, remove_folder, remove_leftovers
 from runtime.folders import claimed
 from runtime.migrations import sampler_holds
 from runtime.progress import waiting
@@ -50,9 +50,11 @@ class Run:
         self.settings, self.cluster, self.folder = settings, cluster, settings.out
         self.checkpoint: Path | None = None
         self.step = 0  # the last one that a checkpoint holds
+        self.last_figures: dict[str, Any] = {}  # of the step that the run resumes from
         self._closing = ExitStack()
         self._trackers: list[Any] = []
         self._validated = -1  # the step of the last validation
+        self._exported = 0  # and of the last export
 
     def __enter__(self) -> "Run":
         for name in self.settings.trackers:
@@ -115,14 +117,16 @@ class Run:
     def begin(self) -> None:
         """Record the experiment, and drop the log lines of steps that will be repeated."""
         has_work_to_save.set()
-        self._validated = self.cluster.on_main(self._begin)
+        self.last_figures, self._validated = self.cluster.on_main(self._begin)
 
-    def _begin(self) -> int:
+    def _begin(self) -> tuple[dict[str, Any], int]:
         from accelerate.tracking import TensorBoardTracker, WandBTracker
 
+        if self.record.is_new and (self.folder / "best" / "best.json").exists():
+            remove_folder(self.folder / "best")  # the untrained model of a try that failed, perhaps with other settings
         self.record.write()
         repeated, config = self.step + 1 if self.checkpoint else 0, self.record.config
-        recover_log(self.folder / "metrics.jsonl", lambda line: line["step"] < repeated)
+        steps = recover_log(self.folder / "metrics.jsonl", lambda line: line["step"] < repeated)
         recover_log(self.folder / "rollouts.jsonl", lambda line: line["step"] < repeated and self._shows(line["step"]))
         validations = recover_log(self.folder / "validation.jsonl", lambda line: line["step"] < repeated)
         if "tensorboard" in self.settings.trackers:
@@ -133,7 +137,7 @@ class Run:
         for tracker in self._trackers:
             tracker.start()
             self._closing.callback(tracker.finish)
-        return validations[-1]["step"] if validations else -1
+        return steps[-1] if steps else {}, validations[-1]["step"] if validations else -1
 
     @waiting("Reading the checkpoint")
     def restore(self, policy: Policy, optimizer: torch.optim.Optimizer, contributions: np.ndarray) -> bool:
@@ -156,22 +160,22 @@ class Run:
             raise Warned(signals[0])
 
     def validation_is_due(self, step: int) -> bool:
-        """A run that was asked to stop saves first, and makes up for the validation when it resumes."""
-        is_last = step == self.record.last_step
-        if not self.record.held_out or step <= self._validated or not (is_last or step % self.settings.val_every == 0):
-            return False
-        return is_last or not self.cluster.gather(was_warned())
+        """Also at the step of the checkpoint, if the run stopped before that step's validation was done."""
+        return step > self._validated and (step == self.record.last_step or step % self.settings.val_every == 0)
 
     def save_if_due(
         self, step: int, policy: Policy, optimizer: torch.optim.Optimizer, contributions: np.ndarray
     ) -> None:
+        """It is due at intervals, at the end, and after a signal, which then stops the run."""
         s, last_step = self.settings, self.record.last_step
-        if s.export_every and step % s.export_every == 0:
+        if s.export_every and step % s.export_every == 0 and step > max(self.step, self._exported):
             export_model(self.folder / "exports" / f"step-{step:06}", policy)
+            self._exported = step
         signals = self.cluster.gather(was_warned()) if step < last_step else []
-        if step % s.save_every == 0 or step == last_step or signals:
+        if step > self.step and (step % s.save_every == 0 or step == last_step or signals):
             extras = {"contributions": torch.from_numpy(contributions)}
             save_checkpoint(self.folder, step, policy, optimizer, extras, s.keep_checkpoints)
+            self.step = step
             if step < last_step:
                 self.cluster.on_main(lambda: write_training_report(self.folder, self._examples()))
         if signals:

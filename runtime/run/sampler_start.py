@@ -15,7 +15,7 @@ from runtime.files import append_lines, read_lines, recover_log, user_cache, wri
 from runtime.migrations import REVISION, sampler_holds
 
 # With the judge and its prompts, these decide what it answers when it is shown the images.
-_SETTINGS = ("sampler_tries", "max_pixels", "judge_context", "precision", "engine")
+_SETTINGS = ("sampler_tries", "max_pixels", "judge_context", "precision", "engine", "cuda_graphs")
 
 
 class SavedStart:

@@ -17,7 +17,6 @@ from metrics.halfscore import entries, errors
 from metrics.items import Item, scored, share
 from runtime.cluster import Cluster
 from runtime.data.sentences import split_sentences
-from runtime.errors import import_extra
 from studies import world
 from studies.length.corpus import LONG, SHORT, SYNTHETIC, Corpus
 from studies.length.generation import write_captions
@@ -35,9 +34,6 @@ class DrawnWay:
 
     def __init__(self, s: DrawnSettings) -> None:
         self.s = s
-
-    def check(self) -> None:
-        import_extra("scipy")
 
     def data_folder(self, seed: int) -> Path:
         return self.s.out / f"seed-{seed}" / "data"

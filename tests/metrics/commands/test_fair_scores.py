@@ -16,6 +16,7 @@ from metrics.results.unscored import withheld
 from runtime.errors import UserError
 from runtime.files import read_lines
 from tests.evaluation import METRICS, Endpoint, Scripted, case, coco, encoded, paint, refusal, run, summary, tsv, write
+from tests.runtime.chat.test_endpoints import NO_TEMPERATURE
 
 SETTINGS = {"prompt": "Say.", "max_pixels": 4096, "max_new_tokens": 96, "temperature": 0}
 
@@ -78,7 +79,17 @@ def test_caption_fails_when_many_captions_are_missing_and_keeps_the_rest(tmp_pat
     with Endpoint(lambda _, colour: "Red." if colour == "red" else 400) as server:
         command = ["caption", "--model", server.model, "--data", tmp_path / "images", "--out", tmp_path / "c.jsonl"]
         assert "1 of 2 captions are missing" in refusal(*command)
-    assert [row["caption"] for row in read_lines(tmp_path / "c.jsonl")] == ["Red."]
+    assert [row["caption"] for row in read_lines(tmp_path / "c.jsonl.incomplete")] == ["Red."]
+    assert not (tmp_path / "c.jsonl").exists()  # or the next command of a script would score it
+
+
+def test_captions_record_that_the_endpoint_refused_their_temperature(tmp_path):
+    paint(tmp_path / "images" / "red.png", "red")
+    with Endpoint(lambda *_: NO_TEMPERATURE if "temperature" in server.requests[-1] else "Red.") as server:
+        for _ in range(2):  # the second time from the saved reply
+            run("caption", "--model", server.model, "--data", tmp_path / "images", "--out", tmp_path / "c.jsonl")
+            assert read_captions([tmp_path / "c.jsonl"])[0].captioning["temperature"] == "the endpoint's own"
+    assert len(server.requests) == 2
 
 
 def test_with_too_much_unscored_no_output_has_a_figure_and_the_replies_are_kept(tmp_path, capsys):

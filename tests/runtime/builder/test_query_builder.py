@@ -20,13 +20,13 @@ from pytest import approx
 import cccaption
 from cccaption import _Candidate, _flaw, _QuerySet, diversity, least_contributing
 from judges import PROMPTS
-from runtime.builder.copies import Gallery, take_fingerprint
 from runtime.builder.interviews import INTERVIEW_PROMPTS, hold_interviews
 from runtime.builder.photos import select_photos
 from runtime.builder.quizzes import Order, read_quiz
 from runtime.chat.asks import Reply
 from runtime.chat.models import ChatModels
 from runtime.data import load_dataset
+from runtime.data.copies import Gallery, take_fingerprint
 from runtime.data.images import load_image
 from runtime.data.prompts import read_prompts
 from runtime.data.queries import Query
@@ -221,7 +221,7 @@ def test_a_table_that_pytorch_resized_is_a_copy(tmp_path, mode):
 
 def test_a_crowd_of_look_alikes_costs_each_image_few_comparisons(tmp_path):
     crowd = [take_fingerprint("red", paint(tmp_path / "red.png"))] * 1000
-    with mock.patch("runtime.builder.copies.are_copies", return_value=False) as compare:
+    with mock.patch("runtime.data.copies.are_copies", return_value=False) as compare:
         assert Gallery(crowd).original_of(crowd[0]) is None
     assert compare.call_count == 4
 

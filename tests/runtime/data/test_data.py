@@ -359,8 +359,9 @@ def test_rows_about_one_image_are_merged_under_any_name(write, tmp_path):
 
 
 def test_validation_images_in_training_are_left_out(write, tmp_path, capsys):
-    shutil.copy(tmp_path / "a.png", tmp_path / "copy.png")
-    held_out = write(line("copy.png", answer="A"), line("b.png")).rename(tmp_path / "val")
+    Image.open(tmp_path / "a.png").resize((128, 128), Image.Resampling.BICUBIC).save(tmp_path / "a.png")
+    Image.open(tmp_path / "a.png").resize((96, 96)).save(tmp_path / "copy.jpg", quality=90)
+    held_out = write(line("copy.jpg", answer="A"), line("b.png")).rename(tmp_path / "val")
     _, kept = load_splits(RunSettings(write(LINE), held_out), None)
     assert [each.name for each in kept.examples] == ["b.png"] and kept.left_out == 1
     assert "1 of its 2 images are in the training data too" in capsys.readouterr().err

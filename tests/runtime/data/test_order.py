@@ -25,6 +25,8 @@ OTHER_POINTERS = [
     "以上都对",
 ]
 OTHER_POINTERS += ["Any of the above", "All of them", "Only option C", "The answers above are wrong", "Both\nA  and B"]
+OTHER_POINTERS += ["Same as above", "All listed above", "None of the previous", "Everything above", "All except C"]
+OTHER_POINTERS += ["All but A", "A only", "The first and the third"]
 
 
 @pytest.mark.parametrize("option", [*SPELLED, *OTHER_POINTERS])

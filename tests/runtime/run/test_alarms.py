@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from rewards import EXTRA_TERMS
 from runtime.engine.transformers_engine import TransformersEngine
 from runtime.errors import UserError
 from runtime.files import read_lines
+from runtime.run.alarms import Alarms
 from runtime.run.config import read_command_line
+from runtime.run.figures import UpdateLog
 from tests.helpers import LetterJudge
 
 
@@ -91,6 +94,9 @@ def test_five_skipped_updates_in_a_row_stop_the_run_and_four_dont(s, monkeypatch
     with pytest.raises(UserError, match="5 updates in a row"):
         train(s, steps=20)
     assert [line["skipped_updates"] for line in read_lines(s.out / "metrics.jsonl")] == [2, 1, 1, 1, 2, 1]
+    spoil_updates(monkeypatch, range(9))
+    with pytest.raises(UserError, match="5 updates in a row"):  # a resume counts on
+        train(s, steps=7)
     assert not (s.out / "final").exists()
 
 
@@ -132,11 +138,34 @@ def test_a_large_gap_needs_force_each_time(s, monkeypatch, capsys):
 
 def test_force_lets_no_nan_through_from_the_trainer(s, monkeypatch):
     packed = grpo.packed_logprobs
-    monkeypatch.setattr(grpo, "check_packing", lambda _: None)
+    monkeypatch.setattr(grpo, "check_packing", lambda *_: None)
     monkeypatch.setattr(grpo, "packed_logprobs", lambda *arguments: packed(*arguments) * math.nan)
     with pytest.raises(UserError, match="trainer's forward pass gave a log-prob that isn't"):
         train(s, force=True)
     assert holds_no_model(s)
+
+
+def test_a_reference_that_gives_nan_stops_the_run(s, monkeypatch):
+    packed = grpo.packed_logprobs
+
+    def spoiled(policy, *rest):
+        return packed(policy, *rest) * (1 if policy.trained_parameters() else math.nan)
+
+    monkeypatch.setattr(grpo, "packed_logprobs", spoiled)
+    with pytest.raises(UserError, match="The reference model gave a log-prob that isn't"):
+        train(s)
+    assert holds_no_model(s)
+
+
+def test_one_faulty_card_of_eight_isnt_averaged_away():
+    log, mask = UpdateLog(with_kl=False), torch.ones(1, 4)
+    log.add(torch.zeros(()), {"logprob_gap": torch.zeros(1, 4)}, mask)
+    log.grad_norms.append(1.0)
+    eight = SimpleNamespace(gather=lambda own: own * 5 + [own[0] | {"logprob_gap": 8.0}] + own * 2)
+    figures = log.summary(eight)
+    assert figures["logprob_gap"] == 0.25
+    with pytest.raises(UserError, match="logprob_gap is 2 a token on rank 5"):
+        Alarms().check(figures)
 
 
 def test_a_judge_that_fails_the_probe_stops_a_new_run(settings):

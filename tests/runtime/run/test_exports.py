@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import grpo
 from judges import Judges
+from runtime.chat.weights import starting_model
 from runtime.errors import UserError
 from runtime.files import read_lines
 from tests.helpers import VISION_FAMILIES, LetterJudge, final_weights, same_weights
@@ -122,6 +123,15 @@ def test_best_holds_the_highest_held_out_reward_through_a_collapse_and_a_resume(
     assert not same_weights(best, final_weights(s.out))
 
 
+def test_best_is_never_left_from_a_failed_try_with_another_model(s, models, held_out, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(grpo.Trainer, "step", lambda *_: 1 / 0)
+        train(s, val_data=held_out)
+    edit(s.out / "best" / "best.json", reward=9)
+    train(s, val_data=held_out, policy=models["idefics3"])
+    assert json.loads((s.out / "best" / "config.json").read_text())["model_type"] == "idefics3"
+
+
 def test_a_users_own_best_folder_is_left_alone(s, held_out):
     shutil.copytree(train(s).out / "final", s.out / "best")
     with pytest.raises(UserError, match="best wasn't written by this run"):
@@ -142,3 +152,8 @@ def test_a_hub_model_is_pinned_to_its_commit(s, tmp_path, monkeypatch):
     assert same_weights(final_weights(train(s, steps=2).out), final_weights(whole.out))
     assert json.loads((s.out / "config.json").read_text())["experiment"]["commits"] == {"someone/model": first}
     assert "lm_head.weight" in final_weights(train(s, out=tmp_path / "later").out)
+
+    def start_of(run):  # for `eval.py caption --like`
+        return starting_model(run, json.loads((run / "config.json").read_text()))
+
+    assert (start_of(s.out), start_of(tmp_path / "later")) == (str(repository / "snapshots" / first), "someone/model")

@@ -17,7 +17,7 @@ import runtime.cluster.launch as launch
 from judges import Judges
 from runtime.errors import UserError
 from runtime.files import read_lines
-from tests.helpers import LetterJudge, final_weights, noise, same_weights
+from tests.helpers import LetterJudge, final_weights, noise, same_weights, write_data
 
 
 @pytest.fixture
@@ -98,6 +98,27 @@ def test_a_signal_saves_the_step_that_it_came_in(s, held_out, tmp_path, monkeypa
     assert [line["step"] for line in read_lines(s.out / "validation.jsonl")] == [0]
     assert same_weights(final_weights(train(s, steps=4).out), final_weights(whole.out)) and len(calls) == 4
     assert read_lines(s.out / "validation.jsonl") == read_lines(whole.out / "validation.jsonl")
+
+
+@pytest.mark.parametrize("during", [0, 2])
+def test_a_signal_doesnt_wait_for_a_validation_and_the_resume_makes_up_for_it(s, tmp_path, monkeypatch, during):
+    many = write_data(tmp_path / "many", [(40, 40)] * 9, seed=100)  # two batches
+    s, validate, judge = replace(s, val_data=many, val_every=2, steps=3), grpo.Trainer.validate, grpo.Trainer.judge
+
+    def warned_in_its_first_batch(trainer, examples, step):
+        if step == during:
+            patch.setattr(
+                grpo.Trainer, "judge", lambda *given: launch._warnings.append(signal.SIGTERM) or judge(*given)
+            )
+        validate(trainer, examples, step)
+
+    with monkeypatch.context() as patch, pytest.raises(launch.Warned):
+        patch.setattr(launch, "_warnings", [])
+        patch.setattr(grpo.Trainer, "validate", warned_in_its_first_batch)
+        train(s)
+    assert [path.name for path in s.out.glob("checkpoints/*")] == ["step-000002"] * bool(during)
+    assert [line["step"] for line in read_lines(s.out / "validation.jsonl")] == [0] * bool(during)
+    assert [line["step"] for line in read_lines(train(s).out / "validation.jsonl")] == [0, 2, 3]
 
 
 @pytest.mark.report

@@ -14,7 +14,6 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from runtime.data.images import decode_image, load_image, read_image_bytes
-from runtime.errors import import_extra
 
 _HASH_DISTANCE = 48  # of 256 bits; unrelated photos differ in about 128
 _NEAREST = 4  # look-alikes that are compared closely, so that n tables of one layout don't take n² comparisons
@@ -38,10 +37,12 @@ class Fingerprint:
 
 
 def take_fingerprint(name: str, path: Path) -> Fingerprint:
+    from scipy.fft import dctn  # --help shouldn't wait for it
+
     data = read_image_bytes(path)
     image = decode_image(data, "it")
     sketch = np.asarray(image.convert("L").resize((32, 32), Image.Resampling.BILINEAR))
-    spectrum = import_extra("scipy.fft").dctn(sketch.astype(float))[:16, :16]
+    spectrum = dctn(sketch.astype(float))[:16, :16]
     bits = np.packbits(spectrum > np.median(spectrum)).view(np.uint64)
     return Fingerprint(name, path, image.size, hashlib.sha256(data).hexdigest(), bits, sketch.ravel())
 

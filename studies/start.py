@@ -11,7 +11,7 @@ from runtime.cluster import Cluster
 from runtime.cluster.policy import Policy
 from runtime.data.images import Picture
 from runtime.engine.models import ModelSpec, Prompt
-from runtime.run.checkpoints import export_model
+from runtime.run.exports import export_model
 from runtime.seeds import random_stream
 from studies import world
 from studies.random_models import save_random_model

@@ -14,7 +14,8 @@ from runtime.engine.models import Prompt
 from runtime.engine.packing import Continuation
 from runtime.files import append_lines, recover_log, remove_folder, remove_leftovers
 from runtime.run.alarms import Alarms
-from runtime.run.checkpoints import checkpoint_step, export_model, last_checkpoint, load_checkpoint, save_checkpoint
+from runtime.run.checkpoints import checkpoint_step, last_checkpoint, load_checkpoint, save_checkpoint
+from runtime.run.exports import export_model
 
 Pairs = Sequence[tuple[Prompt, str]]  # each with its caption
 

@@ -19,7 +19,8 @@ from runtime.engine.models import ModelSpec
 from runtime.errors import UserError
 from runtime.identity import checkpoint_run
 from runtime.progress import waiting
-from runtime.run.checkpoints import checkpoint_step, export_model
+from runtime.run.checkpoints import checkpoint_step
+from runtime.run.exports import export_model
 
 
 class _Alone(Cluster):

@@ -19,16 +19,8 @@ from runtime.folders import claimed
 from runtime.migrations import sampler_holds
 from runtime.progress import waiting
 from runtime.run.alarms import together
-from runtime.run.checkpoints import (
-    checkpoint_step,
-    export_adapter,
-    export_model,
-    last_checkpoint,
-    list_checkpoints,
-    load_checkpoint,
-    save_checkpoint,
-    try_export,
-)
+from runtime.run.checkpoints import checkpoint_step, last_checkpoint, list_checkpoints, load_checkpoint, save_checkpoint
+from runtime.run.exports import export_adapter, export_model, try_export
 from runtime.run.figures import before_and_after, brief
 from runtime.run.record import Record
 from runtime.run.report import write_training_report

@@ -55,7 +55,7 @@ from runtime.progress import waiting
 from runtime.run import Run
 from runtime.run.alarms import Alarms, check_rounding, together, trial_captions
 from runtime.run.config import read_command_line
-from runtime.run.figures import UpdateLog, check_terms, note_advantages, summarise, timed
+from runtime.run.figures import UpdateLog, check_terms, greedy_figures, note_advantages, summarise, timed
 from runtime.run.probe import probe, report_probe
 from runtime.run.resume import changed_from, resume_hint, resumed_prompts, resumed_settings
 from runtime.run.scoring import as_loaded, judge_engines
@@ -298,6 +298,9 @@ class Trainer:
     def __init__(self, s: Settings, run: Run, examples: list[Example], models: Models, judges: Judges) -> None:
         self.s, self.run, self.cluster, self.examples = s, run, run.cluster, examples
         self.models, self.judges = models, judges
+        # A judge model that was loaded only for validation isn't asked in training.
+        idle = models.engines.keys() - {"policy", *_rewarding_judges(s)}
+        self.training_judges = dataclasses.replace(judges, **dict.fromkeys(idle))
         self.policy, self.engine = models.policy, models.engines["policy"]
         self.loader = Loader(self.cluster, s.max_pixels, s.images_per_step)
         parameters = self.policy.trained_parameters().values()
@@ -319,7 +322,7 @@ class Trainer:
 
         # 3. Judge each caption.
         with timed(seconds, "judge"):
-            scores, records = self.judge(groups)  # [B][G]
+            scores, records = self.judge(groups, self.training_judges)  # [B][G]
 
         # 4. Turn the rewards into advantages, within each group.
         advantages = torch.zeros(len(groups), s.group_size)  # [B, G]
@@ -352,23 +355,31 @@ class Trainer:
         return self._summary(records) | figures | self.sampler.spread() | {"seconds": seconds}, records
 
     def rollout(
-        self, items: list[LoadedExample], n: int, occasion: str, queries: list[list[int]] | None = None
+        self,
+        items: list[LoadedExample],
+        n: int,
+        occasion: str,
+        queries: list[list[int]] | None = None,
+        greedy: bool = False,
     ) -> list[Group]:
         """Sample `n` captions for each image, to face the given queries or else all of them."""
+        temperature = 0.0 if greedy else self.s.temperature
         seeds = [derive_seed(self.s.seed, occasion, item.index) for item in items]
         prompts = [Prompt(self.s.prompt, item.picture) for item in items]
         with together(self.cluster):  # if one rank's engine fails, all ranks stop
-            captions = self.engine.generate(prompts, seeds, n, self.s.max_new_tokens, self.s.temperature)  # [B][n]
+            captions = self.engine.generate(prompts, seeds, n, self.s.max_new_tokens, temperature)  # [B][n]
         groups = []
         for i, item in enumerate(items):
             query_ids = queries[i] if queries else list(range(len(item.example.queries)))
             groups.append(Group(item, captions[i], query_ids, seeds[i]))
         return groups
 
-    def judge(self, groups: list[Group]) -> tuple[list[list[Score]], list[dict[str, Any]]]:
+    def judge(
+        self, groups: list[Group], judges: Judges | None = None
+    ) -> tuple[list[list[Score]], list[dict[str, Any]]]:
         """This rank's scores, and all ranks' groups as the logs hold them."""
         with together(self.cluster):
-            scores = score_groups(groups, self.judges, **self.s.reward_rules)
+            scores = score_groups(groups, judges or self.judges, **self.s.reward_rules)
         records = self.cluster.gather(list(map(group_record, groups, scores)))
         return scores, sorted(records, key=lambda record: record["position"])
 
@@ -396,13 +407,13 @@ class Trainer:
         self.run.save_if_due(step, self.policy, self.optimizer, self.sampler.contributions)
 
     def validate(self, examples: list[Example], step: int) -> None:
-        """Score held-out images on all their queries, with the same seeds each time."""
-        records = []
+        """Score held-out images on all their queries: samples, with the same seeds each time, and greedily."""
+        sampled, greedy = [], []
         for items in self.loader.sweep(examples, self.models.image_engines, label="Validating"):
             self.save_if_due(step)  # a scheduler's signal can't wait for the whole validation
-            _, judged = self.judge(self.rollout(items, self.s.group_size, "validation"))
-            records += judged
-        self.run.log_validation(step, self._summary(records), records, self.policy)
+            sampled += self.judge(self.rollout(items, self.s.group_size, "validation"))[1]
+            greedy += self.judge(self.rollout(items, 1, "validation", greedy=True))[1]
+        self.run.log_validation(step, self._summary(sampled) | greedy_figures(greedy), sampled, greedy, self.policy)
 
     def _summary(self, records: list[dict[str, Any]]) -> dict[str, Any]:
         return summarise(records, self.s.term_weights, self.s.normalise_terms and self.s.divide_by_std)
@@ -459,7 +470,7 @@ class Settings(RunSettings):
     max_sub_captions: int = 5  # judged for each caption, drawn at random; 0 for all
     judge_prompts: Path | None = None  # TOML file that replaces any of the prompts in judges.py
     judge_context: int = 4096  # tokens that a judge reads; a caption that doesn't fit is cut and counted
-    watch_judges: bool = False  # load and log a judge even if α gives it no weight
+    watch_judges: bool = False  # ask a judge at each step even if α gives it no weight; validation always does
 
     # The query sampler
     queries_per_image: int = 5  # k, the mean number of queries drawn at each step
@@ -600,7 +611,7 @@ def load_reward(settings: Settings) -> Callable[[list[Any], list[str], list[Any]
     """
     s = settings
     check_terms(EXTRA_TERMS, s.weights)
-    judges = _model_judges(s, judge_engines(s, _judge_models(s)), read_prompts(s.judge_prompts, PROMPTS))
+    judges = _model_judges(s, judge_engines(s, _rewarding_judges(s)), read_prompts(s.judge_prompts, PROMPTS))
 
     def reward(images: list[Any], captions: list[str], queries: list[Any]) -> list[Score]:
         groups = []
@@ -622,6 +633,11 @@ def _model_judges(s: Settings, engines: dict[str, Engine], prompts: dict[str, st
 
 
 def _judge_models(s: Settings) -> dict[str, str]:
+    """The judges that a run loads, by role. Validation asks both, whatever α is."""
+    return _rewarding_judges(dataclasses.replace(s, watch_judges=True) if s.validates else s)
+
+
+def _rewarding_judges(s: Settings) -> dict[str, str]:
     """The judges that have weight or are watched, by role."""
     names = {}
     if s.alpha > 0 or s.watch_judges:
@@ -632,7 +648,7 @@ def _judge_models(s: Settings) -> dict[str, str]:
 
 
 def _check_custom_judges(s: Settings, judges: Judges) -> None:
-    for role in _judge_models(s):
+    for role in _rewarding_judges(s):
         if getattr(judges, role) is None:
             raise UserError(f"α = {s.alpha}, but there is no {role} judge; give one, or take its weight away")
     if s.weighs_queries and s.sampler_start == "image":

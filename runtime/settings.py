@@ -88,6 +88,11 @@ class RunSettings(Checked):
         self._at_least(0, "export_every")
         self._require("above 0", lambda x: x > 0, "timeout_minutes")
 
+    @property
+    def validates(self) -> bool:
+        """The built-in example is scored on itself. A plan is for a real run, though it needs no data."""
+        return bool(self.val_data) or (self.data is None and self.plan is None)
+
     def experiment(self) -> dict[str, Any]:
         """The settings that a subclass adds, which a resumed run must keep."""
         free = {field.name for field in dataclasses.fields(RunSettings)} | {"preset"}

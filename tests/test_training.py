@@ -17,6 +17,7 @@ import runtime.run.folder
 from judges import Judges, ModelCompletenessJudge
 from runtime.data import first_release
 from runtime.data.images import load_picture, processed_sizes
+from runtime.data.repeats import repeats_itself
 from runtime.engine.models import ModelSpec, Prompt
 from runtime.errors import UserError
 from runtime.files import read_lines
@@ -66,7 +67,7 @@ def test_a_run_writes_its_folder_and_plain_transformers_loads_the_model(settings
     config = json.loads((s.out / "config.json").read_text())
     assert config["format"] == 1 and config["versions"]["transformers"] == transformers.__version__
     printed = capsys.readouterr()
-    assert "before (step 0)" in printed.out and str(s.out / "final") in printed.out
+    assert "greedy, before (step 0)" in printed.out and str(s.out / "final") in printed.out
     assert printed.out.count("  logprob_gap ") == 2 and "held out" not in printed.out
     assert same_weights(final_weights(s.out), load_file(s.out / "exports/step-000002/model.safetensors"))
 
@@ -349,3 +350,26 @@ def test_runs_on_the_same_data_and_judge_share_the_samplers_start(settings, mode
     assert not measures_again(seed=1, alpha=0.5, data=write_data(tmp_path / "moved"))
     assert measures_again(completeness_judge=models["qwen3_vl"])
     assert measures_again(limit=4) and measures_again(sampler_tries=2)
+
+
+def test_validation_decodes_greedily_too_and_asks_the_judge_that_training_doesnt(settings, held_out):
+    grpo.train(s := replace(settings, alpha=1, steps=1, val_data=held_out, sampler_start="uniform"))
+    ((step,), (first, _)) = log(s), log(s, "validation")
+    assert step["correctness"] is None and step["sub_captions_rated"] == 0
+    assert 0 < first["correctness"] < 1 and first["reward"] == first["completeness"]
+    assert grpo._judge_models(s).keys() == {"completeness", "correctness"}  # which the memory plan counts
+
+    spec, (group, *_) = ModelSpec(s.policy, s.max_pixels), first["greedy_groups"]
+    turn = [{"type": "image", "image": Image.open(group["path"])}, {"type": "text", "text": s.prompt}]
+    inputs = spec.processor.apply_chat_template(
+        [{"role": "user", "content": turn}],
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+    tokens = spec.load(torch.float32).generate(**inputs, max_new_tokens=8, suppress_tokens=spec.banned_ids)
+    assert group["captions"][0]["text"] == spec.decode(tokens[0, inputs["input_ids"].shape[1] :].tolist())
+    captions = [each["captions"][0] for each in first["greedy_groups"]]
+    assert first["greedy_correctness"] == approx(np.mean([each["correctness"] for each in captions]))
+    assert first["greedy_repeats"] == approx(np.mean([repeats_itself(each["text"]) for each in captions]))

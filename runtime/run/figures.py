@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from runtime.cluster import Cluster
+from runtime.data.repeats import repeats_itself
 from runtime.errors import UserError
 from runtime.files import read_lines
 from runtime.report.tables import Table
@@ -20,13 +21,13 @@ from runtime.report.tables import Table
 _PAPER_TERMS = ("completeness", "correctness")
 _FIGURES = """step epoch reward completeness correctness length truncated zero_std queries_asked sub_captions_rated
     judge_cut kl clip_fraction logprob_gap loss grad_norm grad_norms skipped_updates contribution_mean contribution_std
-    gap_by_rank skipped_in_a_row seconds groups advantage tokens"""
+    gap_by_rank skipped_in_a_row seconds groups repeats advantage tokens"""
 
 
 def check_terms(extra_terms: Collection[str], weights: dict[str, float]) -> None:
     """Refuse a term whose name would hide another figure of the logs, and a weight that belongs to no term."""
     for name in extra_terms:
-        if name in _FIGURES.split() or name.endswith("_share"):
+        if name in _FIGURES.split() or name.endswith("_share") or name.startswith("greedy_"):
             raise UserError(f"rewards.py: the logs have a figure called '{name}', so give this term another name")
     for name, weight in weights.items():
         if name in _PAPER_TERMS:
@@ -55,6 +56,7 @@ def summarise(groups: list[dict[str, Any]], weights: dict[str, float], normalise
     parts = {name: weights.get(name, 0) * _centred(tables[name], normalised) for name in list(tables)[1:]}
     steering = np.sum(list(parts.values()), axis=0) if normalised else _centred(tables["reward"])
     tables |= {key: table([each[key] for each in captions]) for key in ("length", "truncated")}
+    tables["repeats"] = table([repeats_itself(each["text"]) for each in captions])
 
     summary = {key: None if np.isnan(each).any() else float(each.mean()) for key, each in tables.items()}
     summary["zero_std"] = float(1 - steering.any(axis=1).mean())
@@ -65,6 +67,12 @@ def summarise(groups: list[dict[str, Any]], weights: dict[str, float], normalise
         "sub_captions_rated": sum(len(caption["sub_captions"]) for caption in captions),
         "judge_cut": sum(caption["cut"] for caption in captions),
     }
+
+
+def greedy_figures(groups: list[dict[str, Any]]) -> dict[str, Any]:
+    """The means over groups of one caption each, under names of their own."""
+    summary = summarise(groups, {})
+    return {f"greedy_{key}": summary[key] for key in ("reward", *term_names(summary), "length", "truncated", "repeats")}
 
 
 def _centred(values: np.ndarray, normalised: bool = False) -> np.ndarray:
@@ -85,6 +93,8 @@ def note_advantages(records: list[dict[str, Any]], advantages: list[tuple[int, A
 def brief(figures: dict[str, Any]) -> str:
     shown = [f"{key} {figures[key]:.3f}" for key in ("reward", *term_names(figures)) if figures[key] is not None]
     shown.append(f"length {figures['length']:.0f}")
+    if "greedy_reward" in figures:
+        shown.append(f"greedy: reward {figures['greedy_reward']:.3f}  repeats {figures['greedy_repeats']:.0%}")
     if "logprob_gap" in figures:
         shown.append(f"logprob_gap {figures['logprob_gap']:.2g}")
     if skipped := figures.get("skipped_updates"):
@@ -93,25 +103,28 @@ def brief(figures: dict[str, Any]) -> str:
 
 
 def before_and_after(run_folder: Path, held_out: bool) -> str:
-    """The first and the last validation: each image's first sample, and the means over all samples."""
+    """The first and the last validation: each image's likeliest caption, and the means."""
     lines = read_lines(run_folder / "validation.jsonl")
     if len(lines) < 2:
         return ""
     first, last = lines[0], lines[-1]
     text = []
-    for old, new in zip(first["groups"], last["groups"], strict=False):
+    shown = "greedy_groups" if "greedy_groups" in first else "groups"  # an earlier release only sampled
+    for old, new in zip(first[shown], last[shown], strict=False):
         if old["image"] == new["image"]:
             text.append(old["image"])
             for label, caption in (("before", old["captions"][0]), ("after", new["captions"][0])):
                 words = "".join(each if each.isprintable() else " " for each in caption["text"]).split()
                 line = f"  {label:6} {caption['reward']:.2f}  {' '.join(words)[:600]}"
                 text.append(textwrap.fill(line, 110, subsequent_indent=" " * 15))
-    names = [name for name in ("reward", *term_names(last), "truncated") if last[name] is not None]
+    names = [name for name in ("reward", *term_names(last), "truncated", "repeats") if last.get(name) is not None]
     rows = [["", *names, "tokens"]]
-    for label, means in (("before", first), ("after", last)):
-        shares = ["" if means.get(name) is None else f"{means[name]:.3f}" for name in names]
-        rows.append([f"{label} (step {means['step']})", *shares, f"{means['length']:.0f}"])
-    title = "Means over all samples, by the training judges"
+    for kind, prefix in (("sampled", ""), ("greedy", "greedy_")):
+        for label, means in (("before", first), ("after", last)):
+            if (length := means.get(f"{prefix}length")) is not None:
+                shares = ["" if (value := means.get(prefix + name)) is None else f"{value:.3f}" for name in names]
+                rows.append([f"{kind}, {label} (step {means['step']})", *shares, f"{length:.0f}"])
+    title = "Means, by the training judges"
     title += "" if held_out else ". These photos were trained on, so they aren't held out"
     return "\n".join([*text, "", Table(title, rows, []).text()])
 

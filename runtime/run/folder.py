@@ -194,11 +194,14 @@ class Run:
             append_lines(self.folder / "rollouts.jsonl", [{"step": step, **each} for each in groups[:_LOGGED_GROUPS]])
         self.cluster.print(f"step {step}/{self.record.last_step}: {brief(figures)}")
 
-    def log_validation(self, step: int, figures: dict[str, Any], groups: list[Any], policy: Policy) -> None:
+    def log_validation(
+        self, step: int, figures: dict[str, Any], groups: list[Any], greedy: list[Any], policy: Policy
+    ) -> None:
         """Also export `policy` to best/, if it has the highest held-out reward so far."""
         if self._keeps_best() and figures["reward"] > self._best().get("reward", -np.inf):
             export_model(self.folder / "best", policy, best={"step": step, "reward": figures["reward"]})
-        self._log("validation", {"step": step, **figures, "groups": groups[:_LOGGED_GROUPS]})
+        shown = {"groups": groups[:_LOGGED_GROUPS], "greedy_groups": greedy[:_LOGGED_GROUPS]}
+        self._log("validation", {"step": step, **figures, **shown})
         where = "" if self.settings.val_data else ", on the training photos"
         self.cluster.print(f"validation at step {step}{where}: {brief(figures)}")
 

@@ -43,16 +43,17 @@ def write_training_report(folder: Path, examples: dict[str, list[Example]]) -> N
 
 def _curves(steps: list[dict[str, Any]], validations: list[dict[str, Any]]) -> bytes:
     terms = dict.fromkeys(name for line in steps[-1:] + validations[-1:] for name in term_names(line))
-    keys = ["reward", *terms, "length", "truncated", "kl"]
+    keys = ["reward", *terms, "length", "truncated", "repeats", "kl"]
     rows = math.ceil(len(keys) / 3)
     figure = new_figure(11, 2.5 * rows)
     for place, key in enumerate(keys, 1):
         axes = figure.add_subplot(rows, 3, place)
-        for label, lines, style in (
-            ("training", steps, ".-" if len(steps) < 60 else "-"),
-            ("validation", validations, "o--"),
+        for label, lines, name, style in (
+            ("training", steps, key, ".-" if len(steps) < 60 else "-"),
+            ("validation", validations, key, "o--"),
+            ("validation, greedy", validations, f"greedy_{key}", "s:"),
         ):
-            if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
+            if points := [(line["step"], line[name]) for line in lines if line.get(name) is not None]:
                 axes.plot(*zip(*points, strict=True), style, label=label)
         axes.set(title=key if axes.lines else f"{key} (not measured)", xlabel="step")
         axes.locator_params("x", integer=True, nbins=6)

@@ -29,6 +29,7 @@ class Caption:
     folder: Path = Path()  # where a relative `image` starts
     place: str = ""
     captioning: dict[str, Any] = field(default_factory=dict, hash=False)  # those of `CAPTIONING` that its row has
+    run: dict[str, Any] = field(default_factory=dict, hash=False)  # how its model was trained; only a first row says
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,13 @@ def captioning_of(captions: Sequence[Caption]) -> dict[str, Any]:
     return record
 
 
+def run_of_captions(captions: Sequence[Caption]) -> dict[str, Any]:
+    """The record of the one run that trained their model, if they have it."""
+    records = [each.run for each in captions if each.run]
+    is_one = len({each.model for each in captions}) == 1 and all(each == records[0] for each in records)
+    return records[0] if records and is_one else {}
+
+
 def _report(problems: list[str], bad_rows: list[str] | None) -> None:
     settle(problems, skip_bad_rows=bad_rows is not None)
     if bad_rows is not None:
@@ -159,7 +167,14 @@ def _caption(row: Row, folder: Path) -> Caption:
         folder,
         row.place,
         _captioning(fields.get("captioning") or {}),
+        _run(fields.get("run")),
     )
+
+
+def _run(record: Any) -> dict[str, Any]:
+    """Another program's field of this name means something else."""
+    is_ours = isinstance(record, dict) and record.keys() == {"revision", "experiment", "settings", "model"}
+    return record if is_ours else {}
 
 
 def _captioning(record: Any) -> dict[str, Any]:

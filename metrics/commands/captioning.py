@@ -13,17 +13,19 @@ from metrics.benchmarks.reading import require_images
 from metrics.benchmarks.references import Reference
 from metrics.commands.evaluation import opened_data, protect_inputs
 from metrics.commands.settings import DataSettings
+from metrics.results.runs import training_of
 from metrics.results.unscored import MOST_UNSCORED
 from runtime.chat import ChatSettings
 from runtime.chat.asks import Ask
 from runtime.chat.journal import read_journal
 from runtime.chat.models import ChatModels
+from runtime.data.repeats import repeats_itself
 from runtime.data.rows import ROW_FORMAT
 from runtime.errors import UserError
 from runtime.files import path_from, write_lines, writing
 from runtime.seeds import derive_seed
 
-_KEYS = {"image", "caption", "truncated", "model", "format"}  # of a row, beside "sample" and "captioning"
+_KEYS = {"image", "caption", "truncated", "model", "format"}  # of a row, beside "sample", "captioning" and "run"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +92,8 @@ def caption(s: CaptionSettings) -> None:
         rows.append(row | ({"sample": sample} if s.samples > 1 else {}) | {"captioning": used, "format": ROW_FORMAT})
     if not rows:
         raise UserError(f"No caption was written, since {replies[0].problem}; check --max-new-tokens and --context")
+    if run := training_of(s.model):  # by which `compare` knows the seeds of one arm
+        rows[0]["run"] = run
     sys.stderr.writelines(warnings)
     if len(warnings) > MOST_UNSCORED * len(jobs):
         write_lines(incomplete, rows)
@@ -103,6 +107,7 @@ def caption(s: CaptionSettings) -> None:
     for reason, count in left_out.items():
         print(f"Left out {count:,} {reason}.")
     print(f"{len(rows):,} captions in {s.out}; {sum(each.truncated for each in replies):,} reached --max-new-tokens.")
+    print(f"{sum(repeats_itself(row['caption']) for row in rows) / len(rows):.1%} of them repeat themselves.")
 
 
 def _refuse_foreign(s: CaptionSettings, journal: Path) -> None:
@@ -117,7 +122,7 @@ def _refuse_foreign(s: CaptionSettings, journal: Path) -> None:
             is_known = row["caption"] in saved if saved else Path(row["model"]) == Path(s.model)
         except (KeyError, RecursionError, TypeError, ValueError):
             return False
-        return is_known and row.keys() - {"sample", "captioning"} == _KEYS
+        return is_known and row.keys() - {"sample", "captioning", "run"} == _KEYS
 
     with writing(s.out):
         if not (s.out.is_file() and all(map(is_own, s.out.read_bytes().splitlines()))):

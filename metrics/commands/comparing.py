@@ -1,7 +1,7 @@
 """The `compare` command: results or training runs side by side, as tables, JSON and a report."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import tyro
 
 from metrics.commands.settings import Training
 from metrics.metric import Metric
+from metrics.results.arms import arms_table, score_arms
 from metrics.results.compare import compare_results, refuse_shortfalls, table
 from metrics.results.folder import RESULT_FORMAT, read_result
 from metrics.results.intervals import OVERALL
@@ -34,7 +35,8 @@ class CompareSettings:
     skip_bad_rows: bool = False  # changes nothing, as results have no bad rows; for scripts that give it to all
 
 
-def compare(s: CompareSettings, metrics: Sequence[Metric]) -> None:
+def compare(s: CompareSettings, metrics: Sequence[Metric], defaults: Callable[[], dict[str, Any]] = dict) -> None:
+    """`defaults` gives the settings of a training run that records none."""
     results = [read_result(path, metrics) for path in s.results]
     if len(results) < 2:
         raise UserError("Give two or more result folders, the baseline first")
@@ -42,18 +44,24 @@ def compare(s: CompareSettings, metrics: Sequence[Metric]) -> None:
     firsts = {result.metric.name: result for result in reversed(results)}
     results = [replace(each, judge=aligned(each.judge, firsts[each.metric.name].judge)) for each in results]
     comparisons = compare_results(results, s.allow_mismatch)
-    tables, figures = [], {}
+    tables, by_arm, figures = [], [], {}
     for each in comparisons:
         tables.append(table(each))
         if matches := match_lengths(each):
             tables.append(matched_table(each, matches))
+        if arms := score_arms(each, defaults):
+            by_arm.append(arms_table(each, arms))
         figures[each.metric.name] = {
             "names": [result.name for result in each.results],
             "summaries": [_named(summary) for summary in each.summaries],
             "differences": [_named(difference) for difference in each.differences],
             "length_matched": matches,
+            "by_arm": [
+                vars(arm) | {key: _named(getattr(arm, key)) for key in ("scores", "differences")} for arm in arms
+            ],
             "warnings": each.warnings + each.shortfalls,
         }
+    tables += by_arm  # last, where the terminal leaves them in view
     write_text(s.out / "compare.json", json.dumps({"format": RESULT_FORMAT} | figures, indent=2, default=vars) + "\n")
     write_text(s.out / "compare.md", "\n".join(each.markdown() for each in tables))
     write_evaluation_report(s.out, comparisons, tables, max(0, s.report_images))
@@ -80,4 +88,6 @@ def _check_out(out: Path) -> None:
 
 
 def _named(by_dataset: dict[str, Any]) -> dict[str, Any]:
-    return by_dataset[OVERALL] | {"datasets": {name: each for name, each in by_dataset.items() if name != OVERALL}}
+    return by_dataset.get(OVERALL, {}) | {
+        "datasets": {name: each for name, each in by_dataset.items() if name != OVERALL}
+    }

@@ -12,7 +12,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from metrics.benchmarks.captions import Case, captioning_of, match_captions, read_captions
+from metrics.benchmarks.captions import Case, captioning_of, match_captions, read_captions, run_of_captions
 from metrics.benchmarks.reading import read_benchmarks, require_images
 from metrics.benchmarks.references import Reference
 from metrics.commands.settings import LARGE_JUDGE, DataSettings, ResultSettings, ScoreSettings, Training
@@ -45,6 +45,7 @@ class Evaluation:
     name: str | None  # of the result
     captioning: dict[str, Any] = field(default_factory=dict)  # as in `Result`
     scoring: dict[str, str] = field(default_factory=dict)
+    trained: dict[str, Any] = field(default_factory=dict)  # its `run`
 
     def cases(self, needs: str = "", has: Callable[[Reference], object] = bool, pixels: bool = False) -> list[Case]:
         """The captions whose image `has` what the metric `needs`. Every data set must have some."""
@@ -70,6 +71,7 @@ class Evaluation:
             readable = set(self.readable([case.reference for case in usable]))
             usable = [case for case in usable if case.reference in readable]
         self.captioning = captioning_of([case.caption for case in usable])
+        self.trained = run_of_captions(captions)
         return usable
 
     def readable(self, references: list[Reference]) -> list[Reference]:
@@ -91,7 +93,7 @@ class Evaluation:
         name = self.name or " and ".join(value for key, value in judge.items() if key.endswith("_judge"))
         data = digest_references(self.references)
         result = Result(s.out, self.metric, name, with_digests(judge), data, items, dict(+self.left_out))
-        result = replace(result, captioning=self.captioning, scoring=self.scoring)
+        result = replace(result, captioning=self.captioning, scoring=self.scoring, run=self.trained)
         with writing(s.out):
             write_result(result)
         write_thumbnails(result, self.references, s.report_images)

@@ -46,7 +46,7 @@ def run_command(metrics: Sequence[Metric], load_training: Callable[[], Training]
     elif command == "compare":
         gc.disable()  # or a third of the time goes on searching the items, which hold no cycles
         try:
-            compare(s, metrics)
+            compare(s, metrics, lambda: load_training().defaults())
         finally:
             gc.enable()
     else:

@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from metrics.items import Item
 from metrics.metric import Derived, Metric
 from metrics.results.intervals import OVERALL, denominator, estimate
+from runtime.data.repeats import repeats_itself
 from runtime.errors import UserError
 from runtime.files import read_json, read_lines, write_lines, write_text
 
@@ -29,6 +31,7 @@ class Result:
     revisions_behind: int = 0  # of its metric's rules, if older code wrote it
     captioning: dict[str, Any] = field(default_factory=dict)  # how the captions were written, if their file says
     scoring: dict[str, str] = field(default_factory=dict)  # each data set's rule, where the metric has several
+    run: dict[str, Any] = field(default_factory=dict)  # how the captioner was trained, if its captions say
 
     def thumbnail(self, item: Item) -> Path:
         return self.folder / "pictures" / f"{_image_key(item)}.jpg"
@@ -42,11 +45,12 @@ def shown_images(items: Sequence[Item], most: int) -> list[Item]:
 
 def summarise_items(items: Sequence[Item], derived: Mapping[str, Derived]) -> dict[str, dict[str, Any]]:
     """For each data set and for `OVERALL`: the scores under plain keys, their intervals, and what they rest on."""
-    summaries = {}
+    summaries, repeating = {}, {text: repeats_itself(text) for text in {item.caption for item in items} if text}
     for dataset, scores in estimate(items, derived).items():
         own = [item for item in items if dataset in (item.dataset, OVERALL)]
         reasons = Counter(problem for item in own for problem in item.unparsed)
         cut = [item.truncated for item in own if item.truncated is not None]
+        repeats = [repeating.get(item.caption, False) for item in own if item.caption is not None]
         summaries[dataset] = {name: each.value for name, each in scores.items()} | {
             "intervals": {name: each.interval for name, each in scores.items()},
             "counts": {name: round(sum(denominator(item, name, derived) for item in own)) for name in scores},
@@ -55,6 +59,7 @@ def summarise_items(items: Sequence[Item], derived: Mapping[str, Derived]) -> di
             "items": len(own),
             "empty_captions": sum(item.caption == "" for item in own),
             "truncated_captions": sum(cut) if cut else None,
+            "repeats": fmean(repeats) if repeats else None,
             "replies": sum(item.replies for item in own),
             "unparsed": reasons.total(),
             "unparsed_reasons": dict(reasons.most_common(10)),
@@ -66,7 +71,7 @@ def write_result(result: Result) -> None:
     datasets = summarise_items(result.items, result.metric.derived)
     head = {"format": RESULT_FORMAT, "command": result.metric.name, "name": result.name}
     tail = {"left_out": result.left_out, "judge": result.judge, "data": result.data, "revision": result.metric.revision}
-    tail |= {"captioning": result.captioning, "scoring": result.scoring}
+    tail |= {"captioning": result.captioning, "scoring": result.scoring, "run": result.run}
     summary = head | datasets.pop(OVERALL) | tail | {"datasets": datasets}
     (result.folder / "summary.json").unlink(missing_ok=True)  # so that it never stands beside another run's items
     write_lines(result.folder / "items.jsonl", [vars(item) for item in result.items])
@@ -92,7 +97,8 @@ def read_result(path: Path, metrics: Sequence[Metric]) -> Result:
         judge, left_out = dict(summary["judge"]), dict(summary["left_out"])
         behind = metric.revision - summary.get("revision", 0)
         captioning, scoring = dict(summary.get("captioning", {})), dict(summary.get("scoring", {}))
-        return Result(folder, metric, name, judge, summary["data"], items, left_out, behind, captioning, scoring)
+        run = dict(summary.get("run", {}))
+        return Result(folder, metric, name, judge, summary["data"], items, left_out, behind, captioning, scoring, run)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder}: can't read this result ({error}); run its evaluation again") from None
 

@@ -46,7 +46,7 @@ def match_lengths(comparison: Comparison) -> list[Matched]:
     first, *others = comparison.results
     if comparison.shortfalls or all(item.caption is None for item in first.items):
         return []
-    return [_match(first, *each) for each in zip(others, comparison.differences, strict=True)]
+    return [match_pair(first, *each) for each in zip(others, comparison.differences, strict=True)]
 
 
 def matched_table(comparison: Comparison, matches: list[Matched]) -> Table:
@@ -71,7 +71,7 @@ def matched_table(comparison: Comparison, matches: list[Matched]) -> Table:
     return Table(f"{comparison.metric.name}, at matched length", rows, notes)
 
 
-def _match(first: Result, other: Result, unmatched: dict[str, dict[str, Estimate]]) -> Matched:
+def match_pair(first: Result, other: Result, unmatched: dict[str, dict[str, Estimate]]) -> Matched:
     everything, cut, derived = list(_pairs(first, other)), first.metric.cut, first.metric.derived
     pooled = functools.partial(_pooled, first.items[0].dataset)
     pairs = []

@@ -14,6 +14,7 @@ from runtime.errors import UserError
 from runtime.files import read_json, read_lines
 
 _LONGEST_VALUE = 36  # characters of a setting in a name
+_MODELS = ("policy", "completeness_judge", "correctness_judge")
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,26 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def read_run(folder: Path, defaults: dict[str, Any]) -> TrainingRun:
-    """A setting that the run lacks was added since, and its value in `defaults` is what the code did before."""
+def training_of(model: str) -> dict[str, Any]:
+    """For a model in a run's folder: what `run_from_config` needs of the run's record, and which model it is."""
+    if not (folder := run_of(model)):
+        return {}
     config = read_config(folder)
+    flags = {name: config["settings"][name] for name in ("data", "val_data", "steps", "epochs", *_MODELS)}
+    record = {"revision": _revision(config), "experiment": config["experiment"], "settings": flags}
+    return record | {"model": Path(os.path.realpath(model)).name}
+
+
+def read_run(folder: Path, defaults: dict[str, Any]) -> TrainingRun:
+    run = run_from_config(folder, read_config(folder), defaults)
+    run.logs.update({name: _by_step(folder / f"{name}.jsonl") for name in ("metrics", "validation")})
+    if not run.logs["metrics"]:
+        raise UserError(f"{folder} has no step in metrics.jsonl yet, so there is nothing to compare")
+    return run
+
+
+def run_from_config(folder: Path, config: dict[str, Any], defaults: dict[str, Any]) -> TrainingRun:
+    """A setting that the run lacks was added since, and its value in `defaults` is what the code did before."""
     experiment, flags = dict(config["experiment"]), config["settings"]
     contents = experiment.pop("models", {}) | {name: experiment.get(name) for name in ("data", "val_data")}
     experiment |= {name: flags[name] for name in ("data", "val_data", "steps")}
@@ -76,8 +94,8 @@ def read_run(folder: Path, defaults: dict[str, Any]) -> TrainingRun:
     experiment.pop("subset_seed", None)  # it is 0, or in an older run follows the seed
     commits = experiment.pop("commits", {})
 
-    settings: dict[str, Any] = {"revision": config.get("began_under", config.get("revision", 0))}
-    for name in ("policy", "completeness_judge", "correctness_judge"):
+    settings: dict[str, Any] = {"revision": _revision(config)}
+    for name in _MODELS:
         if commit := commits.get(flags[name]):
             settings[f"{name}.commit"] = commit
     for name, value in (defaults | experiment).items():
@@ -86,10 +104,12 @@ def read_run(folder: Path, defaults: dict[str, Any]) -> TrainingRun:
             settings |= {f"{name}.{key}": each for key, each in entries.items() if each != 0}  # a weight of 0 is none
         else:
             settings[name] = value
-    logs = {name: _by_step(folder / f"{name}.jsonl") for name in ("metrics", "validation")}
-    if not logs["metrics"]:
-        raise UserError(f"{folder} has no step in metrics.jsonl yet, so there is nothing to compare")
-    return TrainingRun(folder, settings.pop("seed"), settings, contents, logs)
+    return TrainingRun(folder, settings.pop("seed"), settings, contents, {})
+
+
+def _revision(config: dict[str, Any]) -> int:
+    """Of the corrections that its first step was taken under."""
+    return config.get("began_under", config.get("revision", 0))
 
 
 def _by_step(log: Path) -> dict[int, dict[str, Any]]:

@@ -389,7 +389,7 @@ class Trainer:
         has_sampler = run.restore(self.policy, self.optimizer, self.sampler.contributions)
         self.alarms.skipped_in_a_row = run.last_figures.get("skipped_in_a_row", 0)
         self.policy.sync(self.engine)  # on a new run too, so that a broken sync shows at once
-        if not has_sampler and s.weighs_queries and s.sampler_start != "uniform":
+        if run.step < last_step and not has_sampler and s.weighs_queries and s.sampler_start != "uniform":
             self._start_sampler()
         if held_out and run.validation_is_due(run.step):
             self.validate(held_out.examples, run.step)

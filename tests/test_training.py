@@ -372,4 +372,4 @@ def test_validation_decodes_greedily_too_and_asks_the_judge_that_training_doesnt
     assert group["captions"][0]["text"] == spec.decode(tokens[0, inputs["input_ids"].shape[1] :].tolist())
     captions = [each["captions"][0] for each in first["greedy_groups"]]
     assert first["greedy_correctness"] == approx(np.mean([each["correctness"] for each in captions]))
-    assert first["greedy_repeats"] == approx(np.mean([repeats_itself(each["text"]) for each in captions]))
+    assert first["greedy_repeating"] == approx(np.mean([repeats_itself(each["text"]) for each in captions]))

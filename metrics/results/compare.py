@@ -130,8 +130,8 @@ def table(comparison: Comparison) -> Table:
         lines.append(["unparsed", *(f"{each['unparsed']:,} of {each['replies']:,}" for each in own), *blank])
         if any(dataset in result.scoring for result in results):
             lines.append(["scoring", *(result.scoring.get(dataset, "-") for result in results), *blank])
-        if all(each["repeats"] is not None for each in own):
-            lines.append(["repeats", *(f"{100 * each['repeats']:.1f}" for each in own), *blank])
+        if all(each["repeating"] is not None for each in own):
+            lines.append(["repeating", *(f"{100 * each['repeating']:.1f}" for each in own), *blank])
         for key in ("empty_captions", "truncated_captions"):
             if any(each[key] for each in own):
                 lines.append([key, *("-" if each[key] is None else f"{each[key]:,}" for each in own), *blank])

@@ -59,7 +59,7 @@ def summarise_items(items: Sequence[Item], derived: Mapping[str, Derived]) -> di
             "items": len(own),
             "empty_captions": sum(item.caption == "" for item in own),
             "truncated_captions": sum(cut) if cut else None,
-            "repeats": fmean(repeats) if repeats else None,
+            "repeating": fmean(repeats) if repeats else None,
             "replies": sum(item.replies for item in own),
             "unparsed": reasons.total(),
             "unparsed_reasons": dict(reasons.most_common(10)),

@@ -21,7 +21,7 @@ from runtime.report.tables import Table
 _PAPER_TERMS = ("completeness", "correctness")
 _FIGURES = """step epoch reward completeness correctness length truncated zero_std queries_asked sub_captions_rated
     judge_cut kl clip_fraction logprob_gap loss grad_norm grad_norms skipped_updates contribution_mean contribution_std
-    gap_by_rank skipped_in_a_row seconds groups repeats advantage tokens"""
+    gap_by_rank skipped_in_a_row seconds groups repeating advantage tokens"""
 
 
 def check_terms(extra_terms: Collection[str], weights: dict[str, float]) -> None:
@@ -56,7 +56,7 @@ def summarise(groups: list[dict[str, Any]], weights: dict[str, float], normalise
     parts = {name: weights.get(name, 0) * _centred(tables[name], normalised) for name in list(tables)[1:]}
     steering = np.sum(list(parts.values()), axis=0) if normalised else _centred(tables["reward"])
     tables |= {key: table([each[key] for each in captions]) for key in ("length", "truncated")}
-    tables["repeats"] = table([repeats_itself(each["text"]) for each in captions])
+    tables["repeating"] = table([repeats_itself(each["text"]) for each in captions])
 
     summary = {key: None if np.isnan(each).any() else float(each.mean()) for key, each in tables.items()}
     summary["zero_std"] = float(1 - steering.any(axis=1).mean())
@@ -72,7 +72,9 @@ def summarise(groups: list[dict[str, Any]], weights: dict[str, float], normalise
 def greedy_figures(groups: list[dict[str, Any]]) -> dict[str, Any]:
     """The means over groups of one caption each, under names of their own."""
     summary = summarise(groups, {})
-    return {f"greedy_{key}": summary[key] for key in ("reward", *term_names(summary), "length", "truncated", "repeats")}
+    return {
+        f"greedy_{key}": summary[key] for key in ("reward", *term_names(summary), "length", "truncated", "repeating")
+    }
 
 
 def _centred(values: np.ndarray, normalised: bool = False) -> np.ndarray:
@@ -94,7 +96,7 @@ def brief(figures: dict[str, Any]) -> str:
     shown = [f"{key} {figures[key]:.3f}" for key in ("reward", *term_names(figures)) if figures[key] is not None]
     shown.append(f"length {figures['length']:.0f}")
     if "greedy_reward" in figures:
-        shown.append(f"greedy: reward {figures['greedy_reward']:.3f}  repeats {figures['greedy_repeats']:.0%}")
+        shown.append(f"greedy: reward {figures['greedy_reward']:.3f}  repeating {figures['greedy_repeating']:.0%}")
     if "logprob_gap" in figures:
         shown.append(f"logprob_gap {figures['logprob_gap']:.2g}")
     if skipped := figures.get("skipped_updates"):
@@ -117,7 +119,7 @@ def before_and_after(run_folder: Path, held_out: bool) -> str:
                 words = "".join(each if each.isprintable() else " " for each in caption["text"]).split()
                 line = f"  {label:6} {caption['reward']:.2f}  {' '.join(words)[:600]}"
                 text.append(textwrap.fill(line, 110, subsequent_indent=" " * 15))
-    names = [name for name in ("reward", *term_names(last), "truncated", "repeats") if last.get(name) is not None]
+    names = [name for name in ("reward", *term_names(last), "truncated", "repeating") if last.get(name) is not None]
     rows = [["", *names, "tokens"]]
     for kind, prefix in (("sampled", ""), ("greedy", "greedy_")):
         for label, means in (("before", first), ("after", last)):

@@ -43,7 +43,7 @@ def write_training_report(folder: Path, examples: dict[str, list[Example]]) -> N
 
 def _curves(steps: list[dict[str, Any]], validations: list[dict[str, Any]]) -> bytes:
     terms = dict.fromkeys(name for line in steps[-1:] + validations[-1:] for name in term_names(line))
-    keys = ["reward", *terms, "length", "truncated", "repeats", "kl"]
+    keys = ["reward", *terms, "length", "truncated", "repeating", "kl"]
     rows = math.ceil(len(keys) / 3)
     figure = new_figure(11, 2.5 * rows)
     for place, key in enumerate(keys, 1):

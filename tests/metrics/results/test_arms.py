@@ -92,4 +92,4 @@ def test_from_runs_to_a_table_of_arms(settings, tmp_path, monkeypatch):
 def test_a_result_reports_the_share_of_captions_that_repeat_themselves():
     texts = ["A cat, a cat, a cat, a cat.", "A cat.", "", "A dog."]
     items = [Item("set", str(i), {"score": (1, 1)}, text) for i, text in enumerate(texts)]
-    assert comparison([replace(result([]), items=items)]).summaries[0][OVERALL]["repeats"] == 0.25
+    assert comparison([replace(result([]), items=items)]).summaries[0][OVERALL]["repeating"] == 0.25

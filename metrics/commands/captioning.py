@@ -107,7 +107,7 @@ def caption(s: CaptionSettings) -> None:
     for reason, count in left_out.items():
         print(f"Left out {count:,} {reason}.")
     print(f"{len(rows):,} captions in {s.out}; {sum(each.truncated for each in replies):,} reached --max-new-tokens.")
-    print(f"{sum(repeats_itself(row['caption']) for row in rows) / len(rows):.1%} of them repeat themselves.")
+    print(f"{sum(repeats_itself(each.text) for each in replies) / len(rows):.1%} of them repeat themselves.")
 
 
 def _refuse_foreign(s: CaptionSettings, journal: Path) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from metrics.items import LENGTH
@@ -45,7 +46,7 @@ def score_arms(comparison: Comparison, defaults: Callable[[], dict[str, Any]]) -
 def _arms(results: Sequence[Result], defaults: Callable[[], dict[str, Any]]) -> dict[str, Seeds]:
     """By name, in the order of their first results."""
     trained = {result.folder: result for result in results if result.run}
-    names, seeds = {}, {}
+    names, seeds = dict[Path, str](), dict[Path, int]()
     if len(trained) > 1:
         runs = [run_from_config(folder, result.run, defaults()) for folder, result in trained.items()]
         for run, result in zip(runs, trained.values(), strict=True):  # these differ only under --allow-mismatch

@@ -45,7 +45,8 @@ def shown_images(items: Sequence[Item], most: int) -> list[Item]:
 
 def summarise_items(items: Sequence[Item], derived: Mapping[str, Derived]) -> dict[str, dict[str, Any]]:
     """For each data set and for `OVERALL`: the scores under plain keys, their intervals, and what they rest on."""
-    summaries, repeating = {}, {text: repeats_itself(text) for text in {item.caption for item in items} if text}
+    summaries: dict[str, dict[str, Any]] = {}
+    repeating = {text: repeats_itself(text) for text in {item.caption for item in items} if text}
     for dataset, scores in estimate(items, derived).items():
         own = [item for item in items if dataset in (item.dataset, OVERALL)]
         reasons = Counter(problem for item in own for problem in item.unparsed)

@@ -35,6 +35,9 @@ class DrawnWay:
     def __init__(self, s: DrawnSettings) -> None:
         self.s = s
 
+    def check(self) -> None:
+        """It makes all that it needs."""
+
     def data_folder(self, seed: int) -> Path:
         return self.s.out / f"seed-{seed}" / "data"
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -120,8 +121,8 @@ def test_supervised_training_learns_a_caption_for_each_picture_and_resumes(model
 
     with pytest.raises(IndexError):
         train("resumed", lambda step: ([pairs] * 35)[step])
-    steps = []
-    monkeypatch.setattr(supervised, "was_warned", lambda: steps[-1] in (33, 40))  # the last step ends the stage anyway
+    steps = []  # the last one ends the stage anyway
+    monkeypatch.setattr(supervised, "was_warned", lambda: [signal.SIGTERM] * (steps[-1] in (33, 40)))
     with pytest.raises(Warned):
         train("resumed", lambda step: steps.append(step) or pairs)
     train("resumed", lambda step: steps.append(step) or pairs)

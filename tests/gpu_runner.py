@@ -85,6 +85,14 @@ def sample(engine, model):
     return {"vllm": sampled, "plain": plain}
 
 
+def greedy(engine, model):
+    """As validation decodes."""
+    image = noise(0, (SIDE, SIDE))
+    ((caption,),) = engine.generate([Prompt("Describe.", image)], [0], 1, 3, 0.0)
+    plain = plain_logprobs(engine.spec, model, image, "Describe.", caption.tokens)
+    return {"vllm": caption.logprobs, "plain": plain.tolist()}
+
+
 def choose(engine, candidates, seeds):
     model, options = engine.spec.load(torch.float32), engine.spec.encode_text(candidates)
     prompts = [Prompt(f"Which {i}?", noise(seed, (SIDE, SIDE))) for i, seed in enumerate(seeds)]
@@ -116,6 +124,7 @@ def main(policy, judge):
 
     model = engine.spec.load(torch.float32)
     results["rollout"] = watched(engine, sample, model)
+    results["greedy"] = greedy(engine, model)
     results["letters"] = watched(engine, choose, ["A", "B", "C"], [5, 5, 6])
     torch.manual_seed(0)
     for parameter in model.parameters():

@@ -29,6 +29,10 @@ def test_logprobs_are_the_plain_models_through_preemption(results, work):
     assert results[work]["vllm"] == approx(results[work]["plain"], abs=1e-4)
 
 
+def test_greedy_decoding_gives_the_plain_models_logprobs(results):
+    assert results["greedy"]["vllm"] == approx(results["greedy"]["plain"], abs=1e-4)
+
+
 def test_a_sync_changes_what_is_sampled_for_the_same_images_and_seeds(results):
     assert results["rollout"]["vllm"][:4] != approx(results["rollout after a sync"]["vllm"][:4], abs=1e-2)
 

@@ -14,10 +14,10 @@ _TIME = """
 import time, numpy, torch, grpo, judges, rewards
 from PIL import Image
 from runtime.cluster import Cluster
+from runtime.cluster.loader import LoadedExample
+from runtime.data.images import Picture
 from runtime.engine import Completion
-from runtime.loader import LoadedExample
-from runtime.models import Prompt
-from runtime.pictures import Picture
+from runtime.engine.models import Prompt
 
 model, repeats = arguments
 s = grpo.Settings(policy=model, freeze_vision=True, sampler_start="uniform", engine="transformers")

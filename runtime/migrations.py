@@ -14,28 +14,46 @@ import numpy as np
 REVISION = 1
 
 
-def upgraded_run(config: dict[str, Any], rows_merge: bool) -> tuple[dict[str, Any], list[str]]:
+def read_otherwise(config: dict[str, Any], paths: dict[str, Any], digests: dict[str, str], rows: int) -> list[str]:
+    """The names of a stored run's data files whose `digests` differ because today's readers are better.
+
+    The old readers are gone, so an edit is told from that only by another of the `paths`, or another count of `rows`.
+    """
+    if not config or "revision" in config:
+        return []
+    settings, counts = config["settings"], config["data"]
+    names = [name for name in digests if config["experiment"].get(name, digests[name]) != digests[name]]
+    if not settings["limit"] and counts["images"] + counts["skipped"] != rows:
+        return []
+    return [name for name in names if settings[name] == paths[name]]
+
+
+def upgraded_run(config: dict[str, Any], rows_merge: bool, reread: list[str]) -> tuple[dict[str, Any], list[str]]:
     """A begun run's config.json as it would be written today, and what to tell the user.
 
     `rows_merge` says that its data has several rows about one image, each of which used to count as an image.
+    `reread` is from `read_otherwise`.
     """
     if "revision" in config:
         return config, []
-    notes = [f"Captions are now cut into {config['settings'].get('sub_captions', 'sentences')} by corrected rules"]
+    settings = config["settings"]
+    notes = [f"Captions are now cut into {settings.get('sub_captions', 'sentences')} by corrected rules"]
     if rows_merge:
         notes.append("Rows about one image are now merged. The run keeps its images and its number of steps")
-    experiment = config["experiment"] | {
-        "subset_seed": config["settings"]["seed"] if config["settings"]["limit"] else 0
-    }
-    return config | {"revision": REVISION, "began_under": 0, "experiment": experiment, "counts_rows": rows_merge}, notes
+    for name in reread:
+        notes.append(f"{settings[name]} is read otherwise today, or was edited. The run goes on with what it holds now")
+    experiment = config["experiment"] | {"subset_seed": settings["seed"] if settings["limit"] else 0}
+    marks = {"revision": REVISION, "began_under": 0, "counts_rows": rows_merge, "reread": "data" in reread}
+    return config | marks | {"experiment": experiment}, notes
 
 
 def sampler_holds(stored: dict[str, Any], contributions: Any, config: dict[str, Any]) -> bool:
     """Whether the contributions that came with `stored`, a checkpoint's state or a line of the start, can be used.
 
-    Earlier ones followed the rows as they were before merging, and took in whatever a judge gave.
+    Earlier ones followed the queries as they were read then, and took in whatever a judge gave.
     """
-    return "revision" in stored or (not config.get("counts_rows") and bool(np.isfinite(contributions).all()))
+    has_other_queries = config.get("counts_rows") or config.get("reread")
+    return "revision" in stored or (not has_other_queries and bool(np.isfinite(contributions).all()))
 
 
 def set_old_validations_aside(folder: Path) -> list[str]:
@@ -43,7 +61,7 @@ def set_old_validations_aside(folder: Path) -> list[str]:
     if not (folder / "validation.jsonl").exists():
         return []
     kept = (folder / "validation.jsonl").rename(folder / "validation-before-upgrade.jsonl")
-    return [f"Its earlier validations counted images that are now left out or merged. They are kept in {kept}"]
+    return [f"Its earlier validations used other images or queries. They are kept in {kept}"]
 
 
 def older_reply_setups(model: str, setup: list[Any], on_gpu: bool) -> list[list[Any]]:

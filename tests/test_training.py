@@ -15,7 +15,6 @@ import grpo
 import runtime.run.checkpoints
 import runtime.run.folder
 from judges import Judges, ModelCompletenessJudge
-from runtime.data import first_release
 from runtime.data.images import load_picture, processed_sizes
 from runtime.data.repeats import repeats_itself
 from runtime.engine.models import ModelSpec, Prompt
@@ -177,18 +176,6 @@ def test_another_experiment_is_refused_by_name_and_nothing_is_lost(settings, tmp
         quick(s, steps=1)
     assert before == {path: path.read_bytes() for path in s.out.rglob("*") if path.is_file()}
     assert len(log(quick(s, steps=3, data=write_data(tmp_path / "moved"), micro_batch_tokens=50))) == 3
-
-
-def test_a_run_resumes_without_a_row_that_the_first_release_skipped(settings, tmp_path, monkeypatch):
-    settings = replace(settings, data=write_data(tmp_path / "own"))
-    rows = read_lines(settings.data)
-    tight = rows[0] | {"queries": [{"question": "Hue?\nA.red\nB.blue", "answer": "B"}]}
-    settings.data.write_text("\n".join(map(json.dumps, [*rows, tight])))
-    with monkeypatch.context() as patch:
-        patch.setattr("runtime.data.dataset.parse_query", first_release.parse_query)
-        quick(settings, steps=1, skip_bad_rows=True)
-    s = quick(settings, steps=2, skip_bad_rows=True)
-    assert len(log(s)) == 2 and json.loads((s.out / "config.json").read_text())["data"]["skipped"] == 1
 
 
 def test_a_folder_of_something_else_is_left_alone(settings):

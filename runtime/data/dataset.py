@@ -11,7 +11,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from runtime.data import first_release
 from runtime.data.images import check_image, find_file, in_threads, parse_image, unpack_image
 from runtime.data.queries import LETTERS, Query, parse_query, row_queries
 from runtime.data.rows import Row, read_rows
@@ -65,18 +64,17 @@ def load_dataset(
     skip_bad_rows: bool = False,
     image_root: Path | None = None,
     unpack_to: Path | None = None,
-    as_first_release: bool = False,
 ) -> Dataset:
     """Read and check a data file or a folder of shards, raising one UserError that lists every problem.
 
     Image paths start at `image_root`, by default the file's folder. Embedded images are written under `unpack_to`.
-    Without it they are only checked, and their `Example.image` names no file. `as_first_release` is for resuming.
+    Without it they are only checked, and their `Example.image` names no file.
     """
     examples: list[Example] = []
     skipped: list[str] = []
     places: dict[str, int] = {}  # of the examples, by their images' hashes
     hashes, example_of_row, digest, has_queries = {}, [], hashlib.sha256(), False
-    rows = _checked_rows(_parsed_rows(Path(path), image_root, as_first_release), unpack_to)
+    rows = _checked_rows(_parsed_rows(Path(path), image_root), unpack_to)
     try:
         for row in tqdm(rows, "Checking data", unit=" rows", leave=False, disable=None):
             has_queries |= row.has_queries
@@ -150,17 +148,17 @@ def _checked_rows(rows: Iterator[_ParsedRow], unpack_to: Path | None) -> Iterato
                 yield row
 
 
-def _parsed_rows(path: Path, image_root: Path | None, as_first_release: bool) -> Iterator[_ParsedRow]:
+def _parsed_rows(path: Path, image_root: Path | None) -> Iterator[_ParsedRow]:
     shards = find_shards(path)
     if path.is_dir() and not shards:
         raise UserError(f"{path}: this folder has no Parquet shards; cccaption.py writes the queries for images")
     for file in shards or [path]:
         root = Path(image_root or file.parent).absolute()
         for row in read_rows(file, keep_bad=True):
-            yield _parse_row(row, root, file.name + ":" if len(shards) > 1 else "", as_first_release)
+            yield _parse_row(row, root, file.name + ":" if len(shards) > 1 else "")
 
 
-def _parse_row(row: Row, root: Path, shard: str, as_first_release: bool) -> _ParsedRow:
+def _parse_row(row: Row, root: Path, shard: str) -> _ParsedRow:
     if row.problem:
         return _ParsedRow(row.place, problems=[row.problem])
     parsed = _ParsedRow(row.place)
@@ -171,14 +169,11 @@ def _parse_row(row: Row, root: Path, shard: str, as_first_release: bool) -> _Par
         else:
             parsed.name = image
             file = root / image.replace("\\", "/")
-            parsed.source = parsed.key = file if as_first_release else find_file(file)
+            parsed.source = parsed.key = find_file(file)
     except UserError as error:
         parsed.problems.append(str(error))
-    find, parse = (
-        (first_release.row_queries, first_release.parse_query) if as_first_release else (row_queries, parse_query)
-    )
     try:
-        if not (queries := find(row.fields)):
+        if not (queries := row_queries(row.fields)):
             raise UserError('no queries; give "queries" (or "qas", "qa_list") as a list of at least one')
     except UserError as error:
         parsed.problems.append(str(error))
@@ -186,7 +181,7 @@ def _parse_row(row: Row, root: Path, shard: str, as_first_release: bool) -> _Par
     parsed.has_queries = True
     for number, fields in enumerate(queries, 1):
         try:
-            parsed.queries.append(parse(fields))
+            parsed.queries.append(parse_query(fields))
         except UserError as error:
             parsed.problems.append(f"query {number}: {error}")
     return parsed

@@ -3,8 +3,6 @@
 import importlib.util
 import sys
 import tempfile
-from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,22 +22,21 @@ EXAMPLE_FILE = Path(__file__).parent.with_name("example.jsonl")
 
 @waiting("Checking the data and its images")
 def load_splits(
-    settings: RunSettings, unpack_to: Path | None, begun_with: Mapping[str, str] | None = None
+    settings: RunSettings, unpack_to: Path | None, is_resumed: bool = False
 ) -> tuple[Dataset, Dataset | None]:
     """Check both files whole. The built-in example has nothing to hold out, so it is scored on itself.
 
-    `begun_with` holds the digests of a resumed run's training and validation data, by their settings' names.
+    A run that `is_resumed` with its validation data goes on even if no image of it is held out.
     """
     if settings.val_data and not unpack_to:  # looking for copies takes files
         with tempfile.TemporaryDirectory(prefix="cccaption-") as scratch:
-            return load_splits(settings, Path(scratch), begun_with)
-    begun_with = begun_with or {}
+            return load_splits(settings, Path(scratch), is_resumed)
     options: dict[str, Any] = {"skip_bad_rows": settings.skip_bad_rows, "image_root": settings.image_root}
     loaded: dict[Path, Dataset] = {}
     problems = []
     for path in dict.fromkeys(filter(None, (settings.data, settings.val_data))):
         try:
-            loaded[path] = _load_as_begun(path, begun_with.values(), unpack_to=unpack_to, **options)
+            loaded[path] = load_dataset(path, unpack_to=unpack_to, **options)
         except UserError as error:
             problems.append(str(error))
             continue
@@ -50,26 +47,10 @@ def load_splits(
     training = loaded[settings.data] if settings.data else load_dataset(EXAMPLE_FILE, image_root=example_photos())
     if not settings.val_data:
         return training, None if settings.data else training
-    return training, _held_out(loaded[settings.val_data], training, settings.val_data, begun_with.get("val_data"))
+    return training, _held_out(loaded[settings.val_data], training, settings.val_data, is_resumed)
 
 
-def _load_as_begun(path: Path, digests: Collection[str], **options: Any) -> Dataset:
-    """A run keeps its rows and queries, even those that the release which began it misread or skipped."""
-    try:
-        dataset: Dataset | UserError = load_dataset(path, **options)
-    except UserError as error:
-        dataset = error
-    if digests and (isinstance(dataset, UserError) or dataset.digest not in digests):
-        with suppress(UserError):
-            if (old := load_dataset(path, as_first_release=True, **options)).digest in digests:
-                print(f"warning: {path} is read as when this run began; a new run reads it better", file=sys.stderr)
-                return old
-    if isinstance(dataset, UserError):
-        raise dataset
-    return dataset
-
-
-def _held_out(validation: Dataset, training: Dataset, path: Path, begun_with: str | None) -> Dataset:
+def _held_out(validation: Dataset, training: Dataset, path: Path, is_resumed: bool) -> Dataset:
     """Without the training images and their copies, even resized or recompressed ones."""
 
     def fingerprints(dataset: Dataset) -> list[Fingerprint]:
@@ -78,7 +59,7 @@ def _held_out(validation: Dataset, training: Dataset, path: Path, begun_with: st
     originals = in_threads(Gallery(fingerprints(training)).original_of, fingerprints(validation))
     kept = [i for i, original in enumerate(originals) if original is None]
     left_out = len(validation.examples) - len(kept)
-    if not kept and validation.digest != begun_with:
+    if not kept and not is_resumed:
         raise UserError(f"--val-data {path}: all its images are in the training data too; give other images, or none")
     if left_out:
         outcome = "and are left out of validation" if kept else "so the run goes on without validation"

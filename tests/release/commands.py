@@ -5,7 +5,9 @@ import hashlib
 import importlib
 import io
 import json
+import runpy
 import sys
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -14,8 +16,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-
-from tests.release.interface import run_as_main
 
 RECORDED = Path(__file__).parent / "recorded"
 FOLDER = "<folder>"  # stands for the absolute path of the files
@@ -93,7 +93,8 @@ def run(command):
         contextlib.redirect_stdout(io.StringIO()) as output,
     ):
         if module.startswith("studies."):
-            run_as_main(module)
+            with warnings.catch_warnings(action="ignore"):  # that the module is imported already
+                runpy.run_module(module, run_name="__main__", alter_sys=True)
         else:
             importlib.import_module(module).main()
     return output.getvalue()

@@ -5,12 +5,10 @@
 It refuses any other code: what a later commit writes would hold that commit to nothing.
 """
 
-import ast
 import contextlib
 import hashlib
 import json
 import os
-import pkgutil
 import random
 import re
 import shutil
@@ -29,46 +27,12 @@ import judges
 from studies.random_models import save_random_model
 from tests.evaluation import coco, write, write_wordnet
 from tests.helpers import ROOT, finish, noise, start
-from tests.release import commands, interface
+from tests.release import commands
 from tests.release.commands import FOLDER, RECORDED, key_paths, read, run
 
 RELEASE = "c79e6ec"
-WHOLE = "images.load_image errors.UserError data.load_dataset families.Family families.FAMILIES queries.LETTERS"
-WHOLE += " records.MAX_ROW_CHARACTERS images.MAX_IMAGE_PIXELS images.MAX_IMAGE_BYTES"
-CONSTRUCTOR = "chat_models.ChatModels chat.ChatSettings cluster.Cluster run.Run"
-EVALUATIONS = ["caption", "prism", "hallucination", "arena", "capture", "halfscore", "chair", "judges", "compare"]
-COMMANDS = [
-    "grpo",
-    "cccaption",
-    *(f"eval {name}" for name in EVALUATIONS),
-    *(f"studies.{name}" for name in ("ablation", "coco_queries", "photos")),
-    *(f"studies.length --preset {name}" for name in ("paper", "small", "drawn")),
-    *(f"bench.{name}" for name in ("data_check", "gpu_check", "judging", "speed")),
-]
 STUDY_FILES = ["study.json", "summary.json", "*/trained-on.json", "*/data/counts.json", "*/full/scores*.json"]
 THINGS = ["car", "dog", "couch", "cat"]
-
-
-def public_names():
-    whole = [f"runtime.{name}" for name in WHOLE.split()]
-    for module in interface.MODULES:
-        for node in ast.parse((ROOT / f"{module}.py").read_text()).body:
-            targets = [node.target] if isinstance(node, ast.AnnAssign) else getattr(node, "targets", [])
-            defined = [node.name] if isinstance(node, ast.FunctionDef | ast.ClassDef) else [t.id for t in targets]
-            whole += [f"{module}.{name}" for name in defined if not name.startswith("_")]
-    listed = re.findall(r"(?:runtime|metrics)\.\w+\.\w+", (ROOT / "docs" / "compatibility.md").read_text())
-
-    names = {}
-    for name in sorted({*whole, *listed, "runtime.models.Prompt", "runtime.settings.RunSettings"}):
-        names[name] = kept = interface.describe(thing := pkgutil.resolve_name(name))
-        if name.removeprefix("runtime.") in CONSTRUCTOR.split():
-            del kept["members"]
-        elif name not in whole:
-            fields = getattr(thing, "__dataclass_fields__", ())
-            kept["members"] = {name: None for name in kept["members"] if name in fields}
-        kept |= {"listed": True} if name in listed else {}
-    only_given = {"runtime.node.Models": {"members": {"engines": None}}, "runtime.engine.Engine": {}}
-    return names | {name: kept | {"listed": True} for name, kept in only_given.items()} | {"runtime.packing": {}}
 
 
 def write_model():
@@ -190,9 +154,7 @@ def save(name, entries):
 def main():
     if subprocess.run(["git", "diff", "--quiet", RELEASE, "--", ".", ":!tests"], cwd=ROOT).returncode:
         raise SystemExit(f"This isn't the release's code; copy tests/release into a checkout of {RELEASE}")
-    shutil.rmtree(RECORDED, ignore_errors=True)
-    save("names.json", public_names())
-    save("flags.json", {command: interface.flags(command) for command in COMMANDS})
+    shutil.rmtree(RECORDED / "files", ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), commands.offline(endpoint):
         write_model()
         write_inputs()

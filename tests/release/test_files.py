@@ -147,6 +147,23 @@ def test_a_run_on_rows_that_now_merge_keeps_its_weights_and_restarts_its_sampler
     assert "sampler can't be used" not in run("grpo --out claims --steps 5")
 
 
+def test_a_run_whose_data_is_read_otherwise_today_keeps_its_weights_and_restarts_its_sampler():
+    config, rows, before = read("terms/config.json"), read("train.jsonl"), read("terms/metrics.jsonl")
+    config["experiment"]["data"] = "the digest of a misreading"
+    write(Path("terms/config.json"), config)
+    with pytest.raises(SystemExit):  # another file
+        run(f"grpo --out terms --data {shutil.copy('train.jsonl', 'other.jsonl')}")
+    printed = run("grpo --out terms --steps 3")
+    assert "train.jsonl is read otherwise today" in printed and "sampler can't be used" in printed
+    assert read("terms/metrics.jsonl")[:2] == before[:2] and len(read("terms/metrics.jsonl")) == 3
+    rows[0]["queries"].pop()
+    write(Path("train.jsonl"), rows)
+    for name in ("terms", "lora"):  # one is now held to today's digest, and the other will have lost a row
+        with pytest.raises(SystemExit):
+            run(f"grpo --out {name} --steps 4")
+        write(Path("train.jsonl"), rows[1:])
+
+
 def test_a_stored_sampler_that_holds_nan_starts_again():
     extras = "terms/checkpoints/step-000002/extras.safetensors"
     contributions = load_file(extras)["contributions"].clone()

@@ -326,30 +326,6 @@ def test_captions_given_as_training_data_get_one_line(write):
     assert "it isn't training data" in message
 
 
-@pytest.mark.parametrize(
-    ("fields", "then"),
-    [
-        ({"question": "Hue?\nOptions: A: red, B: blue, C: nan"}, ["Hue?\nOptions:", ["red", "blue", "nan"], 1]),
-        ({"question": "Hue?\nA. red\nB. blue\nC) green"}, ["Hue?", ["red", "blue"], 1]),
-        ({"question": "Hue?\nA. red\nB. blue\nD) green"}, ["Hue?", ["red", "blue"], 1]),
-        ({"question": "Hue?", "options": ["A.red", "B.blue"]}, ["Hue?", ["A.red", "B.blue"], 1]),
-        ({"question": "Hue?\nA.red\nB.blue"}, None),
-    ],
-    ids=["padded", "misread", "now refused", "labels kept", "skipped"],
-)
-def test_a_run_of_the_first_release_resumes_with_the_queries_that_it_read(write, fields, then):
-    path = write(LINE, line(**{"options": None} | fields))
-    queries = [["Café colour?", ["red", "blue"], 1], *([then] if then else [])]
-    rows = [json.dumps([hashlib.sha256(png(0)).hexdigest(), [query]]) for query in queries]
-    digest = hashlib.sha256("".join(rows).encode()).hexdigest()
-    settings = RunSettings(path, skip_bad_rows=not then)
-    resumed, _ = load_splits(settings, None, {"data": digest})
-    assert resumed.digest == digest != load_dataset(path, skip_bad_rows=True).digest
-    assert resumed.examples[0].queries == tuple(Query(q, tuple(options), a) for q, options, a in queries)
-    write(line(answer="A"))
-    assert load_splits(settings, None, {"data": digest})[0].digest != digest
-
-
 def test_rows_about_one_image_are_merged_under_any_name(write, tmp_path):
     shutil.copy(tmp_path / "a.png", tmp_path / "copy.png")
     rows = [line("copy.png" if i % 2 else "a.png", question=f"Which {i}?") for i in range(10)]

@@ -269,7 +269,7 @@ class _Builder:
 def _check_models(s: Settings) -> None:
     """Or a mistake in the last model would show only after hours of the first."""
     for model in (*s.generators, s.judge):
-        require_gpu(s, [*Settings.generators, Settings.judge], model)
+        require_gpu(s.engine, [*Settings.generators, Settings.judge], model)
     for model in (*s.generators, s.judge):
         if is_local := not split_endpoint(model):
             plan_workers(model, s)

@@ -19,7 +19,7 @@ from metrics.benchmarks.captions import Case
 from metrics.benchmarks.references import OpenQuestion, Reference, Scoring
 from metrics.commands.evaluation import Evaluation
 from metrics.commands.main import run_command
-from metrics.commands.settings import LARGE_JUDGE, SMALL_READER, SMALL_VIEWER, ScoreSettings, TextChatSettings, Training
+from metrics.commands.settings import LARGE_JUDGE, SMALL_READER, SMALL_VIEWER, ScoreSettings, TextChatSettings
 from metrics.items import Item, as_one, scored, share
 from metrics.metric import Axis, Derived, Metric, mean
 from metrics.propositions import cut_propositions
@@ -330,18 +330,9 @@ METRICS = [
 ]
 
 
-def _load_training() -> Training:
-    """Only `caption`, `judges` and a comparison of runs need these, which load torch."""
-    import grpo
-    import judges
-    import rewards
-
-    return Training(grpo.PRESETS, judges, rewards)
-
-
 def main() -> None:
     with user_errors():
-        run_command(METRICS, _load_training)
+        run_command(METRICS)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ import numpy as np
 
 from runtime.data.images import Picture
 from runtime.data.queries import Query
-from runtime.engine import Engine
 from runtime.engine.models import Prompt
 
 # What varies comes last, so that an engine reads the rest once.
@@ -61,6 +60,11 @@ class CorrectnessJudge(Protocol):
         """For each image and sub-caption: how true the sub-caption is."""
 
 
+class Chooser(Protocol):
+    def choose(self, prompts: list[Prompt], candidates: Sequence[Sequence[str]]) -> Sequence[list[float] | None]:
+        """An engine's one job here: for each prompt, the probability of each of its candidate continuations."""
+
+
 @dataclass(frozen=True)
 class Judges:
     """Any objects with these methods can stand in for the models. A judge that is None isn't asked."""
@@ -73,7 +77,7 @@ class Judges:
 class ModelCompletenessJudge:
     """Weighs the options' letters (`letter`) or their own words (`cloze`)."""
 
-    engine: Engine
+    engine: Chooser
     style: Literal["letter", "cloze"] = "letter"
     soft: bool = False  # score the right option's probability, not whether it is the likeliest
     prompts: dict[str, str] = dataclasses.field(default_factory=PROMPTS.copy)
@@ -113,7 +117,7 @@ class ModelCompletenessJudge:
 class ModelCorrectnessJudge:
     """Gives (E[grade] − 1) / 4 over the five grades (`score`), or P(yes) (`yesno`)."""
 
-    engine: Engine
+    engine: Chooser
     style: Literal["score", "yesno"] = "score"
     prompts: dict[str, str] = dataclasses.field(default_factory=PROMPTS.copy)
     threshold: float = 0.5  # the score that means "as likely true as false"; a judge that tends to say no has a low one
@@ -149,7 +153,7 @@ def _is_likeliest(probabilities: list[float] | None, option: int) -> float:
 
 
 def _choose(
-    engine: Engine, prompt: Callable[[int, str], Prompt], texts: list[str], candidates: Sequence[Sequence[str]]
+    engine: Chooser, prompt: Callable[[int, str], Prompt], texts: list[str], candidates: Sequence[Sequence[str]]
 ) -> list[tuple[list[float] | None, bool]]:
     """For each text: the probabilities of its candidates after `prompt(i, text)`, and whether the text was cut.
 

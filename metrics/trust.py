@@ -15,7 +15,7 @@ from PIL import Image
 from metrics.audit import Text, audit
 from metrics.benchmarks.references import Reference
 from metrics.commands.evaluation import Evaluation
-from metrics.commands.settings import ResultSettings, Training
+from metrics.commands.settings import ResultSettings, require_gpu_for_papers_models, training_preset
 from metrics.items import Item, share
 from metrics.metric import Derived, Metric
 from metrics.results.intervals import divide
@@ -168,46 +168,49 @@ class JudgesSettings(ResultSettings, ChatSettings):
 
 
 def _score_captions(
-    s: JudgesSettings, models: ChatModels, training: Training, prompts: Any, cases: list[tuple[Example, list[Text]]]
+    s: JudgesSettings, models: ChatModels, prompts: dict[str, str], cases: list[tuple[Example, list[Text]]]
 ) -> list[Any]:
     """By training's own `score_groups`, with all queries asked."""
-    from runtime.cluster.loader import LoadedExample  # these load torch
+    from judges import Judges, ModelCompletenessJudge, ModelCorrectnessJudge, Verdict  # these load torch
+    from rewards import EXTRA_TERMS, UNSCORED, Group, score_groups
+    from runtime.cluster.loader import LoadedExample
     from runtime.engine import Completion
     from runtime.run.figures import check_terms
 
-    rules = dataclasses.replace(training.presets[s.preset], **{name: getattr(s, name) for name in _REWARD}).reward_rules
-    check_terms(training.rewards.EXTRA_TERMS, s.weights)
+    rules = dataclasses.replace(training_preset(s.preset), **{name: getattr(s, name) for name in _REWARD}).reward_rules
+    check_terms(EXTRA_TERMS, s.weights)
     groups = []
     for i, (example, texts) in enumerate(cases):
         picture = load_picture(example.image, s.max_pixels)  # an extra term may look at it
         captions = [Completion(picture, [], [], each.text, [], each.truncated) for each in texts]
         item, all_queries = LoadedExample(i, i, example, picture), list(range(len(example.queries)))
-        groups.append(training.rewards.Group(item, captions, all_queries, derive_seed(example.image.name)))
+        groups.append(Group(item, captions, all_queries, derive_seed(example.image.name)))
 
     def or_nan(ask: Any, engine: _AsEngine, items: list[Any]) -> list[Any]:
         verdicts = engine.known(ask(items))
-        return [training.rewards.UNSCORED if why else training.judges.Verdict(score) for score, why in verdicts]
+        return [UNSCORED if why else Verdict(score) for score, why in verdicts]
 
     reads, views = _AsEngine(models, s.completeness_judge), _AsEngine(models, s.correctness_judge)
-    reader = training.judges.ModelCompletenessJudge(reads, s.completeness_style, s.soft_completeness, prompts)
-    viewer = training.judges.ModelCorrectnessJudge(views, s.correctness_style, prompts, s.judge_threshold)
-    judges = training.judges.Judges(
+    reader = ModelCompletenessJudge(reads, s.completeness_style, s.soft_completeness, prompts)
+    viewer = ModelCorrectnessJudge(views, s.correctness_style, prompts, s.judge_threshold)
+    judges = Judges(
         SimpleNamespace(answer=functools.partial(or_nan, reader.answer, reads)),
         SimpleNamespace(rate=functools.partial(or_nan, viewer.rate, views)),
     )
-    return training.rewards.score_groups(groups, judges, **rules)
+    return score_groups(groups, judges, **rules)
 
 
 def _run(s: JudgesSettings, run: Evaluation) -> None:
-    training = run.load_training()
+    from judges import PROMPTS, ModelCompletenessJudge, ModelCorrectnessJudge  # it loads torch
+
     rating = {name: getattr(s, name) for name in ("correctness_judge", "correctness_style", "judge_threshold")}
-    s = dataclasses.replace(s, judge_threshold=dataclasses.replace(training.presets[s.preset], **rating).threshold)
-    prompts, items, used = read_prompts(s.judge_prompts, training.judges.PROMPTS), [], []
+    s = dataclasses.replace(s, judge_threshold=dataclasses.replace(training_preset(s.preset), **rating).threshold)
+    prompts, items, used = read_prompts(s.judge_prompts, PROMPTS), [], []
     if paired := [each for each in run.references if each.pairs]:
-        training.require_gpu(s, s.correctness_judge)
+        require_gpu_for_papers_models(s, s.correctness_judge)
         paired = run.readable(paired)
         engine = _AsEngine(run.models, s.correctness_judge)
-        viewer = training.judges.ModelCorrectnessJudge(engine, style=s.correctness_style, prompts=prompts)
+        viewer = ModelCorrectnessJudge(engine, style=s.correctness_style, prompts=prompts)
         items += _trust_correctness(paired, viewer, engine)
         used += ["correctness_judge", "correctness_style", "max_pixels"]
     for each in run.references:  # a training judge knows the right option by its place alone
@@ -216,21 +219,20 @@ def _run(s: JudgesSettings, run: Evaluation) -> None:
         each.questions = [q for q in kept if not (isinstance(q, Query) and q.depends_on_order())]
         run.left_out["questions whose options can't change places"] += len(kept) - len(each.questions)
     if queried := [each for each in run.references if any(isinstance(query, Query) for query in each.questions)]:
-        training.require_gpu(s, s.completeness_judge)
+        require_gpu_for_papers_models(s, s.completeness_judge)
         engine = _AsEngine(run.models, s.completeness_judge)
-        reader = training.judges.ModelCompletenessJudge(engine, style=s.completeness_style, prompts=prompts)
+        reader = ModelCompletenessJudge(engine, style=s.completeness_style, prompts=prompts)
         items += _trust_completeness(queried, reader, engine)
         used += ["completeness_judge", "completeness_style"]
     if labelled := [each for each in run.references if each.objects]:
         for model in (s.completeness_judge, s.correctness_judge):
-            training.require_gpu(s, model)
-        items += audit(run.readable(labelled), functools.partial(_score_captions, s, run.models, training, prompts))
+            require_gpu_for_papers_models(s, model)
+        items += audit(run.readable(labelled), functools.partial(_score_captions, s, run.models, prompts))
         used += [*_JUDGES, *_REWARD]
     if not items:
         raise UserError('--data has no multiple-choice queries, object labels, or rows of "image", "true" and "false"')
     # Older results record no start of a reply, and stay comparable as long as it is the usual one.
-    usual = training.judges.PROMPTS
-    prompts = {name: text for name, text in prompts.items() if not (name.endswith("_reply") and text == usual[name])}
+    prompts = {name: text for name, text in prompts.items() if not (name.endswith("_reply") and text == PROMPTS[name])}
     run.finish(items, prompts, **{name: getattr(s, name) for name in used})
 
 

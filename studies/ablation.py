@@ -15,6 +15,7 @@ import tyro
 
 import grpo
 from judges import Judges
+from metrics.commands.settings import training_defaults
 from metrics.results.run_report import write_run_comparison
 from metrics.results.runs import Arm, read_run
 from rewards import Group, mean_score, score_groups
@@ -27,7 +28,7 @@ from runtime.files import read_json, read_lines, write_text
 from studies import world
 from studies.ablation_report import START, UNIFORM, write_report
 from studies.captioning import sample_groups
-from studies.drawn import FROM_GRPO, TRAINING
+from studies.drawn import TRAINING
 from studies.folders import STUDY_FORMAT, study_folder
 from studies.rule_judges import RULE_JUDGES
 from studies.start import supervised_start
@@ -77,7 +78,7 @@ def run(out: Path, plan: Plan) -> None:
             print(f"Seed {seed}: {name}", flush=True)
             if name != START:
                 grpo.train(own, RULE_JUDGES)  # a finished run takes no step, and is refused if its settings changed
-                arms[name].runs.append(read_run(arm, FROM_GRPO.defaults()))
+                arms[name].runs.append(read_run(arm, training_defaults()))
             greedy = dataclasses.replace(own, temperature=0.01)
             scores = _scores(own, test, "scores.json") | {"greedy": _scores(greedy, test, "scores-greedy.json")}
             results[name].append(scores | {"curve": _curve(arm)})

@@ -12,10 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import grpo
-import judges
-import rewards
 from metrics.commands.comparing import compare_runs
-from metrics.commands.settings import Training
 from runtime.errors import UserError, user_errors
 from runtime.settings import Checked
 from studies import world
@@ -41,7 +38,6 @@ TRAINING = grpo.Settings(
     val_every=10,
     save_every=50,
 )
-FROM_GRPO = Training(grpo.PRESETS, judges, rewards)
 _BASELINE = "baseline"
 # The study sets the first of these, and the rest would do nothing in it.
 _FIXED = """out seed policy data val_data image_root preset check plan processes completeness_judge completeness_style
@@ -90,7 +86,7 @@ def run(study: Study, flags: list[str]) -> None:
     finished = [path.parent for path in sorted(study.out.glob("runs/*/seed-*/final"))]
     finished.sort(key=lambda folder: (folder.parent.name != _BASELINE, len(folder.parent.name)))  # the plainest first
     print()
-    compare_runs(finished, study.out / "compare", FROM_GRPO)
+    compare_runs(finished, study.out / "compare")
 
 
 def main() -> None:

@@ -9,14 +9,23 @@ import pytest
 
 from tests.helpers import ROOT, flags, fresh_environment
 
-TOP_LEVEL = [path.stem for path in ROOT.glob("*.py")]
+TRAINING = ["grpo", "judges", "rewards", "sampler"]
 FOLDERS = ["data", "engine", "cluster", "report", "run", "chat", "builder"]
-LAYERS = ["runtime", *(f"runtime.{name}" for name in FOLDERS), "metrics", "top level", "studies", "bench"]
+LAYERS = [
+    "runtime",
+    *(f"runtime.{name}" for name in FOLDERS),
+    "training",
+    "metrics",
+    "eval",
+    "cccaption",
+    "studies",
+    "bench",
+]
 
 
 def layer(module):
     parts = module.split(".")
-    for name in (".".join(parts[:2]), "top level" if parts[0] in TOP_LEVEL else parts[0]):
+    for name in (".".join(parts[:2]), "training" if parts[0] in TRAINING else parts[0]):
         if name in LAYERS:
             return LAYERS.index(name)
     return -1  # a library
@@ -48,7 +57,7 @@ def test_each_folder_says_what_it_holds():
 @pytest.mark.slow
 def test_training_needs_neither_metrics_nor_chat_nor_the_builder(settings, tmp_path):
     shutil.copytree(ROOT / "runtime", tmp_path / "runtime", ignore=shutil.ignore_patterns("chat", "builder"))
-    for name in ("grpo", "judges", "rewards", "sampler"):
+    for name in TRAINING:
         shutil.copy(ROOT / f"{name}.py", tmp_path)
     (tmp_path / "metrics.py").write_text("raise SystemExit('the user has a module of this name')")
     options = {"cwd": tmp_path, "env": fresh_environment(PYTHONPATH=str(tmp_path))}

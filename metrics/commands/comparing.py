@@ -8,7 +8,7 @@ from typing import Any
 
 import tyro
 
-from metrics.commands.settings import Training
+from metrics.commands.settings import training_defaults
 from metrics.metric import Metric
 from metrics.results.arms import arms_table, score_arms
 from metrics.results.compare import compare_results, refuse_shortfalls, table
@@ -70,13 +70,13 @@ def compare(s: CompareSettings, metrics: Sequence[Metric], defaults: Callable[[]
     refuse_shortfalls([line for each in comparisons for line in each.shortfalls])
 
 
-def compare_runs(folders: Sequence[Path], out: Path, training: Training) -> None:
+def compare_runs(folders: Sequence[Path], out: Path) -> None:
     _check_out(out)
     if (out / "curves.png").exists() and not (out / "compare.json").exists():
         raise UserError(f"{out / 'curves.png'} wasn't written by this command; move it, or use another --out")
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise UserError("One run folder is named twice; give each run once")
-    write_run_comparison(out, pool_seeds([read_run(folder, training.defaults()) for folder in folders]))
+    write_run_comparison(out, pool_seeds([read_run(folder, training_defaults()) for folder in folders]))
 
 
 def _check_out(out: Path) -> None:

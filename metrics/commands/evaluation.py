@@ -15,7 +15,7 @@ from typing import Any
 from metrics.benchmarks.captions import Case, captioning_of, match_captions, read_captions, run_of_captions
 from metrics.benchmarks.reading import read_benchmarks, require_images
 from metrics.benchmarks.references import Reference
-from metrics.commands.settings import LARGE_JUDGE, DataSettings, ResultSettings, ScoreSettings, Training
+from metrics.commands.settings import LARGE_JUDGE, DataSettings, ResultSettings, ScoreSettings
 from metrics.items import LENGTH, Item
 from metrics.metric import Metric
 from metrics.results.compare import comparison, refuse_shortfalls, table
@@ -41,7 +41,6 @@ class Evaluation:
     models: ChatModels
     references: list[Reference]
     left_out: Counter[str]  # by reason
-    load_training: Callable[[], Training]
     name: str | None  # of the result
     captioning: dict[str, Any] = field(default_factory=dict)  # as in `Result`
     scoring: dict[str, str] = field(default_factory=dict)
@@ -104,7 +103,7 @@ class Evaluation:
         refuse_shortfalls(alone.shortfalls)
 
 
-def evaluate(metric: Metric, s: ResultSettings, load_training: Callable[[], Training]) -> None:
+def evaluate(metric: Metric, s: ResultSettings) -> None:
     if any((s.out / name).exists() for name in ("config.json", "study.json", "compare.json")):
         raise UserError(
             f"{s.out} holds a training run, a model, a study or a comparison; give --out a folder of its own"
@@ -113,11 +112,11 @@ def evaluate(metric: Metric, s: ResultSettings, load_training: Callable[[], Trai
     read_record(s.out / "summary.json", format=RESULT_FORMAT, command=metric.name)
     refuse_foreign(s.out / "items.jsonl", r'^\{"dataset": .*"image": .*"ratios": ')
     refuse_foreign(s.out / "report.html", REPORT)
-    require_gpu(s, [LARGE_JUDGE], getattr(s, "judge", ""))
+    require_gpu(getattr(s, "engine", None), [LARGE_JUDGE], getattr(s, "judge", ""))
     running = s if isinstance(s, ChatSettings) else ChatSettings()
     data = opened_data(s, s.out / ".unpacked", metric.reads_questions)
     with ChatModels(running, s.out / "replies.jsonl") as models, data as (references, left_out):
-        metric.run(s, Evaluation(metric, s, models, references, left_out, load_training, s.name))
+        metric.run(s, Evaluation(metric, s, models, references, left_out, s.name))
 
 
 def require_scores(items: Sequence[Item]) -> None:

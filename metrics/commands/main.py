@@ -4,14 +4,14 @@ import dataclasses
 import gc
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from metrics.commands.captioning import CaptionSettings, caption
 from metrics.commands.comparing import CompareSettings, compare, compare_runs
 from metrics.commands.evaluation import evaluate
-from metrics.commands.settings import Training
+from metrics.commands.settings import require_gpu_for_papers_models, training_defaults, training_preset
 from metrics.metric import Metric
 from metrics.results.runs import is_run, read_config, run_of
 from runtime.chat import ChatSettings
@@ -20,7 +20,7 @@ from runtime.errors import UserError
 from runtime.settings import flag, parse_flags
 
 
-def run_command(metrics: Sequence[Metric], load_training: Callable[[], Training]) -> None:
+def run_command(metrics: Sequence[Metric]) -> None:
     by_name = {metric.name: metric for metric in metrics}
     commands: dict[str, Any] = {"caption": CaptionSettings} | {each.name: each.settings for each in metrics}
     commands["compare"] = CompareSettings
@@ -34,26 +34,26 @@ def run_command(metrics: Sequence[Metric], load_training: Callable[[], Training]
         sys.exit()
 
     sys.argv[:2] = [f"{sys.argv[0]} {command}"]
-    s = parse_flags(lambda preset, _: _defaults(commands[command], preset, load_training), commands[command].__doc__)
+    s = parse_flags(lambda preset, _: _defaults(commands[command], preset), commands[command].__doc__)
     if command == "caption":
-        s = _as_trained(s, load_training)
-        load_training().require_gpu(s, s.model)
+        s = _as_trained(s)
+        require_gpu_for_papers_models(s, s.model)
         caption(s)
     elif command == "compare" and any(map(is_run, s.results)):
         if len(s.results) < 2:
             raise UserError("Give two or more run folders, the baseline first")
-        compare_runs(s.results, s.out, load_training())
+        compare_runs(s.results, s.out)
     elif command == "compare":
         gc.disable()  # or a third of the time goes on searching the items, which hold no cycles
         try:
-            compare(s, metrics, lambda: load_training().defaults())
+            compare(s, metrics, training_defaults)
         finally:
             gc.enable()
     else:
-        evaluate(by_name[command], s, load_training)
+        evaluate(by_name[command], s)
 
 
-def _as_trained(s: CaptionSettings, load_training: Callable[[], Training]) -> CaptionSettings:
+def _as_trained(s: CaptionSettings) -> CaptionSettings:
     """With --like, or for a model in a run folder, read the flags again, over that run's prompt and pixel limit."""
     if not (run := s.like or run_of(s.model)):
         return s
@@ -61,7 +61,7 @@ def _as_trained(s: CaptionSettings, load_training: Callable[[], Training]) -> Ca
     trained = {name: config["settings"][name] for name in ("prompt", "max_pixels")}
     if s.like and not any(word.partition("=")[0] == "--model" for word in sys.argv):
         trained["model"] = starting_model(run, config)
-    defaults = dataclasses.replace(_defaults(CaptionSettings, s.preset, load_training), **trained)
+    defaults = dataclasses.replace(_defaults(CaptionSettings, s.preset), **trained)
     s = parse_flags(lambda *_: defaults, "")
     if taken := [
         f"{flag(name)} {shlex.quote(str(each))}" for name, each in trained.items() if getattr(s, name) == each
@@ -70,7 +70,7 @@ def _as_trained(s: CaptionSettings, load_training: Callable[[], Training]) -> Ca
     return s
 
 
-def _defaults(settings: Any, preset: str | None, load_training: Callable[[], Training]) -> Any:
+def _defaults(settings: Any, preset: str | None) -> Any:
     if settings is CompareSettings:
         return settings()
     preset = "small" if preset == "small" else "paper"
@@ -78,5 +78,5 @@ def _defaults(settings: Any, preset: str | None, load_training: Callable[[], Tra
     if preset == "small" and issubclass(settings, ChatSettings):
         values = {"engine": "transformers", "max_pixels": 512**2} | values
     for name in settings.FROM_TRAINING:
-        values[name] = getattr(load_training().presets[preset], "policy" if name == "model" else name)
+        values[name] = getattr(training_preset(preset), "policy" if name == "model" else name)
     return settings(preset=preset, **values)

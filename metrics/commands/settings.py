@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import tyro
 
@@ -11,6 +11,9 @@ from runtime.errors import UserError
 from runtime.folders import as_recorded
 from runtime.gpus import require_gpu
 from runtime.settings import Checked
+
+if TYPE_CHECKING:
+    import grpo
 
 LARGE_JUDGE = "Qwen/Qwen3-VL-32B-Instruct"
 SMALL_READER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -64,18 +67,20 @@ class ScoreSettings(ResultSettings):
     skip_unmatched: bool = False  # leave out and count the captions of images that --data lacks
 
 
-@dataclass(frozen=True)
-class Training:
-    """What some commands borrow from training. eval.py hands it in, as metrics/ imports nothing above it."""
+def training_preset(name: str) -> "grpo.Settings":
+    import grpo  # it loads torch, which most commands don't wait for
 
-    presets: dict[str, Any]  # of grpo.py
-    judges: Any  # the modules
-    rewards: Any
+    return grpo.PRESETS[name]
 
-    def defaults(self) -> dict[str, Any]:
-        """The experiment of a run that records no setting, as its config.json would hold it."""
-        return as_recorded(type(self.presets["paper"])().experiment() | {"judge_prompts": self.judges.PROMPTS})
 
-    def require_gpu(self, s: ChatSettings, model: str) -> None:
-        paper = self.presets["paper"]
-        require_gpu(s, [paper.policy, paper.completeness_judge, paper.correctness_judge], model)
+def training_defaults() -> dict[str, Any]:
+    """The experiment of a run that records no setting, as its config.json would hold it."""
+    import grpo
+    import judges
+
+    return as_recorded(grpo.Settings().experiment() | {"judge_prompts": judges.PROMPTS})
+
+
+def require_gpu_for_papers_models(s: ChatSettings, model: str) -> None:
+    paper = training_preset("paper")
+    require_gpu(s.engine, [paper.policy, paper.completeness_judge, paper.correctness_judge], model)

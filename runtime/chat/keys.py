@@ -3,16 +3,19 @@
 import os
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from runtime.errors import UserError
+
+if TYPE_CHECKING:  # it checks itself with this module
+    from runtime.chat.asks import ChatSettings
 
 _ENDPOINT = re.compile(r"[^\s@]+@https?://[^\s@?]+")
 _OPENAI_HOST = re.compile(r"([a-z]+\.)?api\.openai\.com")  # with its regions
 
 
-def check_keys(s: Any) -> None:
+def check_keys(s: "ChatSettings") -> None:
     """Refuse `ChatSettings` whose keys aren't set, or don't fit the endpoints that its other fields name."""
     flag, variables = f"{s.FLAG_PREFIX}api-key-variable", _variables(s)
     for variable in variables.values():
@@ -26,14 +29,14 @@ def check_keys(s: Any) -> None:
         raise UserError(f"{flag} has a URL that is no endpoint's. The endpoints are {', '.join(sorted(endpoints))}")
 
 
-def refuse_shared_key(s: Any, endpoints: Collection[str]) -> None:
+def refuse_shared_key(s: "ChatSettings", endpoints: Collection[str]) -> None:
     urls = sorted(set(map(_url, endpoints)))
     if "" in _variables(s) and len(urls) > 1:
         example = ",".join(f"{url}=VARIABLE" for url in urls)
         raise UserError(f"Say which endpoint a key is for: {s.FLAG_PREFIX}api-key-variable {example}")
 
 
-def named_key(s: Any, endpoint: str) -> str:
+def named_key(s: "ChatSettings", endpoint: str) -> str:
     """The key that the user named for this NAME@URL, or nothing."""
     variables = _variables(s)
     variable = variables.get(endpoint.rstrip("/")) or variables.get(_url(endpoint)) or variables.get("")
@@ -56,7 +59,7 @@ def origin(url: str) -> tuple[str, str, int]:
     return parts.scheme, parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
 
 
-def _variables(s: Any) -> dict[str, str]:
+def _variables(s: "ChatSettings") -> dict[str, str]:
     """By URL or NAME@URL. A variable that stands alone is under ""."""
     entries = [entry.rpartition("=") for entry in s.api_key_variable.split(",") if s.api_key_variable]
     variables = {place.strip().rstrip("/"): variable.strip() for place, _, variable in entries}

@@ -11,11 +11,13 @@ from typing import Annotated, Any
 
 import tyro
 
+from runtime.settings import RunSettings
+
 _FIRST = ("data", "preset", "out", "val_data", "steps", "check", "plan")  # what a newcomer needs
 _CONFIG = "TOML file of settings, or a run's config.json to repeat it; flags override it"
 
 
-def print_help(s: Any, description: str) -> None:
+def print_help(s: RunSettings, description: str) -> None:
     """Print it and exit. The defaults shown are the values in `s`."""
     hints = typing.get_type_hints(type(s), include_extras=True)
     comments, groups = {}, {"start here": [name for name in _FIRST if name in hints]}

@@ -61,7 +61,7 @@ class PhotoWay:
         if s.language == PhotoSettings.language and not (visible_gpus() or is_trained):
             raise UserError(f"{s.language} needs GPUs, and this machine has none; use --preset small or --language")
         check_parts(s.vision, s.language)
-        require_gpu(s.scoring, [LARGE_JUDGE], s.scoring.judge, "scoring.")
+        require_gpu(s.scoring.engine, [LARGE_JUDGE], s.scoring.judge, "scoring.")
         for model in (s.scoring.judge, s.scoring.parser):
             if not split_endpoint(model):
                 plan_workers(model, s.scoring)

@@ -227,14 +227,14 @@ class _Builder:
 
     def _judge(self, sets: list[_QuerySet], blind: bool) -> None:
         """Keep what the judge answers in at least 3 of 4 option orders with the image, or in at most 1 without."""
-        for part, advance in in_parts("Answering blind" if blind else "Answering", sets, IMAGES_AT_ONCE):
+        for part in in_parts("Answering blind" if blind else "Answering", sets, IMAGES_AT_ONCE):
             asked, asks = [], []
             for owner in part:
                 image = None if blind else self.s.photos / owner.image
                 for candidate in owner.new:
                     asked.append((owner, candidate))
                     asks += [self._ask(candidate.query.rotated(turn), image) for turn in range(_ORDERS)]
-            replies = self.models.ask(self.s.judge, asks, advance)
+            replies = self.models.ask(self.s.judge, asks)
 
             for i, (owner, candidate) in enumerate(asked):
                 if reason := _rejection(candidate.query, replies[i * _ORDERS : (i + 1) * _ORDERS], blind):
@@ -244,7 +244,7 @@ class _Builder:
     def _select(self, sets: list[_QuerySet]) -> None:
         """The new queries that repeat no held one join their set, which is then settled."""
         s = self.s
-        for part, advance in in_parts("Selecting", sets, IMAGES_AT_ONCE):
+        for part in in_parts("Selecting", sets, IMAGES_AT_ONCE):
             candidates = [candidate for each in part for candidate in each.held + each.new]
             # With its answer, "What is on the left?" is far enough from "What is on the right?".
             texts = [f"{each.query.question} {each.query.options[each.query.answer]}" for each in candidates]
@@ -257,7 +257,6 @@ class _Builder:
                         self.outcomes[candidate.generator]["passed"] += 1
                         each.held.append(candidate)
                 each.settle(embeddings, s.set_size, s.min_diversity)
-            advance(1)
 
     def _ask(self, query: Query, image: Path | None) -> Ask:
         if self.s.judge_style == "cloze":

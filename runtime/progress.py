@@ -1,73 +1,32 @@
-"""Progress bars that keep ticking while a model loads or works on a long batch."""
+"""Progress bars, which only the first rank shows."""
 
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-Advance = Callable[[float], None]  # is told each further share of some work that is done; the shares add up to 1
-
 _T = TypeVar("_T")
-_LOG_SECONDS = 5  # between redraws where there is no terminal
-_FORMAT = "{l_bar}{bar}| {n:,.10g}/{total:,} {unit} [{elapsed}<{remaining}]"
 
 
-@contextmanager
-def progress(label: str, total: int, unit: str, done: float = 0) -> Iterator[Advance]:
-    """No label, no bar. The shares are of what isn't `done` yet."""
-    hidden = _is_quiet() or not (label and total)
-    bar = tqdm(desc=label, total=total, unit=unit, initial=done, bar_format=_FORMAT, disable=hidden)
-    left = total - done
-
-    def advance(share: float) -> None:
-        nonlocal done
-        done += share * left
-        bar.n = round(done, 1)
-
-    with bar, _ticking(bar.refresh):
-        yield advance
+def progress(items: Iterable[Any] | None, label: str, **options: Any) -> tqdm:
+    """A bar within another goes when it ends, and a log file gets few redraws."""
+    usual = {"leave": None, "mininterval": 0.1 if sys.stderr.isatty() else 5}
+    return tqdm(items, label, disable=os.environ.get("RANK", "0") != "0", **(usual | options))
 
 
 @contextmanager
 def waiting(label: str) -> Iterator[None]:
-    """A clock, for work that can't be counted. Work that ends before the first tick shows nothing."""
-    when = {"delay": 1e-6, "miniters": 0, "mininterval": 0}  # not now, and then at every `update`
-    bar = tqdm(desc=label, bar_format="{desc} [{elapsed}]", leave=False, disable=_is_quiet(), **when)
-    with bar, _ticking(lambda: bar.update(0)):
+    """For work that can't be counted."""
+    with progress(None, label, bar_format="{desc}...", leave=False):
         yield
 
 
-def in_parts(label: str, images: Sequence[_T], size: int) -> Iterator[tuple[Sequence[_T], Advance]]:
-    """So many images at a time under one bar, each part with the way to report its own progress."""
-    with progress(label, len(images), "images") as advance:
+def in_parts(label: str, images: Sequence[_T], size: int) -> Iterator[Sequence[_T]]:
+    """So many images at a time, under one bar."""
+    with progress(None, label, total=len(images), unit=" images") as bar:
         for start in range(0, len(images), size):
-            part = images[start : start + size]
-            yield part, scaled(advance, len(part) / len(images))
-
-
-def scaled(advance: Advance, weight: float) -> Advance:
-    """For a stage that is `weight` of the work."""
-    return lambda share: advance(share * weight)
-
-
-def _is_quiet() -> bool:
-    return os.environ.get("RANK", "0") != "0"
-
-
-@contextmanager
-def _ticking(draw: Callable[[], object]) -> Iterator[None]:
-    ended = threading.Event()
-
-    def tick() -> None:
-        while not ended.wait(0.5 if sys.stderr.isatty() else _LOG_SECONDS):
-            draw()
-
-    threading.Thread(target=tick, daemon=True).start()
-    try:
-        yield
-    finally:
-        ended.set()
+            yield (part := images[start : start + size])
+            bar.update(len(part))

@@ -16,7 +16,7 @@ from runtime.builder.quizzes import Order, Proposal
 from runtime.chat.asks import Ask, Reply, regroup
 from runtime.chat.models import ChatModels
 from runtime.data.queries import Query
-from runtime.progress import Advance, in_parts, scaled
+from runtime.progress import in_parts
 from runtime.seeds import random_stream
 
 _ORDERS_AT_ONCE = 8  # few enough that an engine still holds each picture's features in all three passes
@@ -39,8 +39,8 @@ def hold_interviews(
 ) -> list[list[Proposal]]:
     """Put to each picture every question that applies to it and isn't held yet."""
     proposals = []
-    for part, advance in in_parts("Interviewing", orders, _ORDERS_AT_ONCE):
-        proposals += _interview(models, generator, part, prompts, advance)
+    for part in in_parts("Interviewing", orders, _ORDERS_AT_ONCE):
+        proposals += _interview(models, generator, part, prompts)
     return proposals
 
 
@@ -51,9 +51,9 @@ def cloze_ask(question: str, options: Sequence[str], image: Path | None, prompts
 
 
 def _interview(
-    models: ChatModels, generator: str, orders: Sequence[Order], prompts: dict[str, str], advance: Advance
+    models: ChatModels, generator: str, orders: Sequence[Order], prompts: dict[str, str]
 ) -> list[list[Proposal]]:
-    ask = functools.partial(models.ask, generator, label=scaled(advance, 1 / 3))  # for each of three passes
+    ask = functools.partial(models.ask, generator)
     worded = {question: prompts[question].format() for question in _QUESTIONS}
     needed = sorted({_CONDITIONS[topic["if"]] for topic in _LISTS["topics"] if "if" in topic})
     conditions = [(order.image, text) for order in orders for text in needed]

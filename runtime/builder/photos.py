@@ -130,9 +130,4 @@ def _inspect(folder: Path, name: str, min_side: int) -> Fingerprint | LeftOut:
 
 
 def _for_each(label: str, function: Callable[[_T], _R], images: Sequence[_T]) -> list[_R]:
-    results = []
-    with progress(label, len(images), "images") as advance:
-        for result in in_threads(function, images):
-            results.append(result)
-            advance(1 / len(images))
-    return results
+    return list(progress(in_threads(function, images), label, total=len(images), unit=" images"))

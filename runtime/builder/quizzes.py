@@ -48,9 +48,9 @@ def write_quizzes(
 ) -> list[list[Proposal]]:
     """One call for each order, which shows the generator the questions already held."""
     proposals: list[list[Proposal]] = []
-    for part, advance in in_parts("Writing queries", orders, IMAGES_AT_ONCE):
+    for part in in_parts("Writing queries", orders, IMAGES_AT_ONCE):
         asks = [_quiz_ask(order, prompts["quiz"]) for order in part]
-        proposals += map(read_quiz, models.ask(generator, asks, advance))
+        proposals += map(read_quiz, models.ask(generator, asks))
     return proposals
 
 

@@ -11,6 +11,7 @@ import os
 import shutil
 import sys
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from runtime.folders import locked
 from runtime.gpus import visible_gpus
 from runtime.identity import checkpoint_run, model_identity
 from runtime.migrations import older_reply_setups
-from runtime.progress import Advance, progress, scaled
+from runtime.progress import progress
 
 
 class ChatModels:
@@ -58,24 +59,17 @@ class ChatModels:
         for problem, count in self._unsaved.items():
             print(f"warning: a rerun asks again for {count:,} of the replies, since {problem}", file=sys.stderr)
 
-    def ask(self, model: str, asks: list[Ask], label: str | Advance = "Asking") -> list[Reply]:
-        """A reply to each ask. Keep asks about one image together, so that it is read once.
-
-        `label` names a progress bar, or advances the caller's own.
-        """
+    def ask(self, model: str, asks: list[Ask], label: str = "Asking") -> list[Reply]:
+        """A reply to each ask. Keep asks about one image together, so that it is read once."""
         if split_endpoint(model):
             self._endpoints.add(model)
             refuse_shared_key(self._settings, self._endpoints)
         keys, replies = self._look_up(model, asks)
         pending = {key: ask for key, ask in zip(keys, asks, strict=True) if key not in replies}
         total = len(replies) + len(pending)
-        if callable(label):
-            label(len(replies) / total if total else 1)
-        if pending and callable(label):
-            replies |= self._run(model, pending, scaled(label, len(pending) / total))
-        elif pending:
-            with progress(str(label), total, "replies", len(replies)) as advance:
-                replies |= self._run(model, pending, advance)
+        if pending:
+            with progress(None, label, initial=len(replies), total=total, unit=" replies") as bar:
+                replies |= self._run(model, pending, bar.update)
 
         unsaved = [reply.problem for reply in replies.values() if not reply.final]
         if len(unsaved) < total:
@@ -113,7 +107,7 @@ class ChatModels:
         self._journal.save({key: replies[key] for key in old_keys}, old_keys)
         return keys, replies
 
-    def _run(self, model: str, pending: dict[str, Ask], advance: Advance) -> dict[str, Reply]:
+    def _run(self, model: str, pending: dict[str, Ask], advance: Callable[[int], object]) -> dict[str, Reply]:
         """Save the final replies as they come."""
         if model not in self._workers:
             self.unload()
@@ -122,7 +116,7 @@ class ChatModels:
         for batch in self._workers[model].run(list(pending.values())):
             self._journal.save({keys[i]: reply for i, reply in batch if reply.final})
             replies |= {keys[i]: reply for i, reply in batch}
-            advance(len(batch) / len(keys))
+            advance(len(batch))
         return replies
 
     def _whole(self, model: str) -> str:

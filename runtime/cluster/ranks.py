@@ -44,10 +44,7 @@ class Cluster:
 
     def progress(self, items: Sequence[_T], label: str, done: int = 0, unit: str = "steps") -> Iterator[_T]:
         """Iterate with a bar and an estimate of the time left."""
-        with progress(label, done + len(items), unit, done) as advance:
-            for item in items:
-                yield item
-                advance(1 / len(items))
+        yield from progress(items, label, initial=done, total=done + len(items), unit=f" {unit}")
 
     def gather(self, items: list[_T]) -> list[_T]:
         """Every rank's items, on every rank."""

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import sys
-import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -339,15 +338,6 @@ def test_images_are_worked_on_in_parts_with_the_same_output_and_replies(job, mon
     assert sorted(logs[0]) == sorted(logs[1])
 
 
-def test_an_interviews_bar_moves_within_one_image(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("runtime.progress._LOG_SECONDS", 0.005)
-    with Endpoint(lambda *_: "No") as server, ChatModels(cccaption.Settings(), tmp_path / "log") as models:
-        server.delay = 0.05
-        hold_interviews(models, server.model, [Order(paint(tmp_path / "a.png"), [], 0)], INTERVIEW_PROMPTS)
-    shown = [int(each) for each in re.findall(r"Interviewing: +(\d+)%", capsys.readouterr().err)]
-    assert shown == sorted(shown) and {0, 30, 70, 100} <= set(shown) and shown.count(0) > 1
-
-
 def test_one_file_rewords_the_generators_and_the_judge_and_serves_training_too(job, tmp_path):
     server, words, _ = job
     text = 'look = "Mine: {question} {options}"\n[queries]\nquiz = "Write mine: {count} {held}"\n'
@@ -363,7 +353,7 @@ def test_one_file_rewords_the_generators_and_the_judge_and_serves_training_too(j
 def test_every_word_of_an_interview_can_be_replaced():
     texts = []
 
-    def ask(_, asks, label):
+    def ask(_, asks):
         texts.extend(each.text for each in asks)
         return [
             Reply("dog", [0, 1] if each.choices == ("No", "Yes") else [1] + [0] * len(each.choices[1:]))
@@ -375,13 +365,6 @@ def test_every_word_of_an_interview_can_be_replaced():
     (first,) = hold_interviews(mock.Mock(ask=ask), "model", [Order(Path("a.png"), [], 0)], prompts)
     assert all(re.fullmatch(r"q\d+ (ja\?|kurz)", text) for text in texts)
     assert hold_interviews(mock.Mock(ask=ask), "model", [Order(Path("a.png"), first[1:], 0)], prompts) == [first[:1]]
-
-
-def test_a_clock_ticks_while_the_embedder_loads(job, monkeypatch, capsys):
-    monkeypatch.setattr("runtime.progress._LOG_SECONDS", 0.005)
-    monkeypatch.setattr(cccaption, "load_embedder", lambda *_: time.sleep(0.2) or embed)
-    run(*job[1], "--attempts", 1)
-    assert capsys.readouterr().err.count(f"Loading {cccaption.Settings.embedder} [") > 2
 
 
 @pytest.mark.parametrize("name", ["summary.json", "report.html", "replies.jsonl", "written.json"])

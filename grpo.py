@@ -10,10 +10,13 @@ One step, which is `Trainer.step`:
     5. Take a few optimizer steps, called updates. Each maximises, for every token of its captions,
        min(ρ·A, clip(ρ, 1 − ε, 1 + ε)·A) − β·KL(π ‖ π_ref), where ρ = π / π_old.
        π_old is the policy before this step's first update, and π_ref is the policy before any training.
-    6. Hand the new weights to the engine, the fast copy of π that samples.
+       The KL term's value estimates KL(π ‖ π_ref). Its expected gradient is that of KL(π_ref ‖ π), as in standard GRPO.
+    6. Hand the new weights to the engine, the fast copy of π that samples: vLLM on a GPU.
     7. Raise the sampling weight, or contribution, of each query on which a group's captions disagreed.
 
-A rank is one process, usually with one GPU. Every rank runs this file, on its own share of the images. The shapes are:
+A rank is one process, usually with one GPU. Every rank runs this file, on its own share of the images, and
+accelerate's FSDP shards π over the ranks (see "The node", below). A call marked `collective` is one that all ranks
+must make, in the same order, even a rank that has no image. The shapes are:
 
     B  images on this rank      G  captions of an image     N  = B·G captions     n  captions in one forward pass
     P  tokens of the prompt     T  of the longest caption   V  tokens in the vocabulary
@@ -34,6 +37,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from accelerate import FullyShardedDataParallelPlugin
 from torch import Tensor
 
 from judges import PROMPTS, Judges, ModelCompletenessJudge, ModelCorrectnessJudge
@@ -41,16 +45,17 @@ from rewards import EXTRA_TERMS, Group, Score, Unit, group_record, score_groups,
 from runtime.cluster import Cluster
 from runtime.cluster.launch import is_first_process, launch
 from runtime.cluster.loader import LoadedExample, Loader, Schedule
-from runtime.cluster.placement import Models, Node, check_node, plan_cards
-from runtime.cluster.policy import Policy, whole
+from runtime.cluster.placement import Models, check_node, compute_dtype, plan_cards, plan_engines, transformers_engine
+from runtime.cluster.policy import Policy, gathered
 from runtime.data import Dataset, Example
 from runtime.data.prompts import read_prompts
 from runtime.data.splits import load_splits
 from runtime.engine import Completion, Engine
 from runtime.engine.models import Prompt
 from runtime.engine.packing import Batch
+from runtime.engine.vllm_engine import VllmEngine
 from runtime.errors import UserError, user_errors
-from runtime.gpus import count_ranks
+from runtime.gpus import choose_engine, count_ranks
 from runtime.progress import waiting
 from runtime.run import Run
 from runtime.run.alarms import Alarms, check_rounding, together, trial_captions
@@ -73,6 +78,12 @@ def token_logprobs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> 
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     logits = logits if temperature == 1 else logits / temperature  # a copy of the logits isn't free
     return logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+
+
+def token_entropy(logits: Tensor, temperature: float = 1.0) -> Tensor:
+    """−Σ p·log p over the vocabulary. `[..., V]` to `[...]`."""
+    logp = (logits / temperature).log_softmax(-1).clamp(min=-1e4)  # an image's placeholders have −∞, and 0·∞ is NaN
+    return -(logp.exp() * logp).sum(-1)
 
 
 def group_advantages(rewards: Tensor, divide_by_std: bool = True) -> Tensor:
@@ -146,7 +157,16 @@ def token_mask(captions: list[Completion], device: torch.device) -> Tensor:
     return _pad([[True] * len(caption.tokens) for caption in captions], torch.bool, device)
 
 
-def plain_logprobs(policy: Policy, captions: list[Completion], temperature: float = 1.0) -> Tensor:
+def logprobs_and_entropy(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    """All that the loss sees of the logits, `[..., 2]`. Either forward pass can `read` this, and gives `[n, T, 2]`."""
+    logp = token_logprobs(logits, tokens, temperature)
+    entropy = token_entropy(logits.detach(), temperature)  # it is only logged, so it needs no gradient
+    return torch.stack([logp, entropy], dim=-1)
+
+
+def plain_logprobs(
+    policy: Policy, captions: list[Completion], temperature: float = 1.0, read: Callable[..., Tensor] = token_logprobs
+) -> Tensor:
     """log π(token | image, prompt, earlier tokens) for one image's captions. `[G, T]`, with 0 for padding."""
     device = policy.cluster.device
     prompt = torch.tensor([caption.context for caption in captions], device=device)  # [G, P], with the image's tokens
@@ -160,17 +180,23 @@ def plain_logprobs(policy: Policy, captions: list[Completion], temperature: floa
     # The shift by one: the logits at place i predict the token at place i + 1. So those at the prompt's last place,
     # P − 1, predict the caption's first token, and those at the very last place predict nothing that we have.
     logits = logits[:, prompt.shape[1] - 1 : -1]  # [G, T, V]
-    return token_logprobs(logits, tokens, temperature).masked_fill(~mask, 0)  # [G, T]
+    logp = read(logits, tokens, temperature)  # [G, T]
+    logp[~mask] = 0
+    return logp
 
 
-def packed_logprobs(policy: Policy, batch: Batch, mask: Tensor, temperature: float = 1.0) -> Tensor:
+def packed_logprobs(
+    policy: Policy, batch: Batch, mask: Tensor, temperature: float = 1.0, read: Callable[..., Tensor] = token_logprobs
+) -> Tensor:
     """The same numbers as `plain_logprobs`, faster: an image and its prompt are read once, and not G times.
 
     Training uses this one. The result is `[n, T]` like `mask`, with a row for each caption in `batch.members`.
     """
     # `packed` makes the same shift, and gives the first member's tokens, then the second's, and so on, with no padding.
-    logp = policy.packed(batch, functools.partial(token_logprobs, temperature=temperature))  # [tokens]
-    return logp.new_zeros(mask.shape).masked_scatter(mask, logp)
+    logp = policy.packed(batch, functools.partial(read, temperature=temperature))  # [tokens]
+    padded = logp.new_zeros(mask.shape + logp.shape[1:])
+    padded[mask] = logp
+    return padded
 
 
 @torch.no_grad()
@@ -190,10 +216,11 @@ def check_packing(policy: Policy, force: bool = False) -> None:
 
 
 def grpo_loss(
-    logp: Tensor,  # [n, T] log π, the only input with a gradient
+    logp: Tensor,  # [n, T] log π, which carries the gradient
     old_logp: Tensor,  # [n, T] log π_old
     ref_logp: Tensor | None,  # [n, T] log π_ref, or None when β = 0
     engine_logp: Tensor,  # [n, T] as the engine reported them while it sampled
+    entropy: Tensor,  # [n, T] of π at each token
     advantages: Tensor,  # [n]
     weights: Tensor,  # [n] from `loss_weights`
     mask: Tensor,  # [n, T]
@@ -212,7 +239,8 @@ def grpo_loss(
         surrogate = surrogate * importance_weights(old_logp, engine_logp, s.importance_cap)
     kl = torch.zeros_like(logp) if ref_logp is None else kl_estimate(logp, ref_logp)  # [n, T]
     loss = (weights * mask * (s.beta * kl - surrogate)).sum()  # the optimizer minimises, hence the minus
-    return loss, {"kl": kl, "clip_fraction": clipped, "logprob_gap": (old_logp - engine_logp).abs()}
+    gap = (old_logp - engine_logp).abs()
+    return loss, {"kl": kl, "entropy": entropy, "clip_fraction": clipped, "logprob_gap": gap}
 
 
 # ---- The update ----
@@ -227,7 +255,7 @@ def _split_into_updates(groups: list[Group], images_per_update: int, cluster: Cl
     for group in groups:
         update_of_row += [group.item.position // images_per_update] * len(group.captions)
     updates = []
-    for number in sorted(set(cluster.gather(update_of_row))):  # `gather` joins all ranks' lists
+    for number in sorted(set(cluster.gather(update_of_row))):  # collective: `gather` joins all ranks' lists
         updates.append([row for row, own in enumerate(update_of_row) if own == number])
     return updates
 
@@ -244,6 +272,8 @@ def update(
     engine_logp = _pad([caption.logprobs for caption in captions], torch.float32, cluster.device)  # [N, T]
     updates = _split_into_updates(groups, s.images_per_update, cluster)
 
+    # A micro-batch is as many captions as fit in one pass. Every pass is a collective, as FSDP gathers each layer's
+    # weights. So is `micro_batches`, which adds empty ones until all ranks have the same number.
     # Before any weight moves, record π_ref from the frozen model that `load_models` made, and π_old from the policy
     # itself. The first update needs no pass for π_old, as it can reuse its own `logp`.
     old_logp, ref_logp = torch.zeros_like(engine_logp), torch.zeros_like(engine_logp)  # [N, T]
@@ -258,25 +288,24 @@ def update(
 
     log = UpdateLog(with_kl=reference is not None)
     for number, update_rows in enumerate(updates):
-        all_lengths = cluster.gather(lengths[update_rows].tolist())  # of this update's captions on all ranks
-        # A micro-batch is as many captions as fit in one pass. Empty ones give all ranks the same number of passes.
+        all_lengths = cluster.gather(lengths[update_rows].tolist())  # collective: all ranks' captions of this update
         for batch in policy.micro_batches(captions, s.micro_batch_tokens, update_rows):
             rows = batch.members  # n of the N
-            logp = packed_logprobs(policy, batch, mask[rows], s.temperature)  # [n, T]
+            logp, entropy = packed_logprobs(policy, batch, mask[rows], s.temperature, logprobs_and_entropy).unbind(-1)
             if number == 0:  # π hasn't moved yet, so ρ is exactly 1 and nothing clips. ρ still has logp's gradient.
                 old_logp[rows] = logp.detach()
             weights = loss_weights(lengths[rows], all_lengths, s.loss_norm, s.max_new_tokens)  # [n]
             ref = ref_logp[rows] if reference else None
             loss, figures = grpo_loss(
-                logp, old_logp[rows], ref, engine_logp[rows], advantages[rows], weights, mask[rows], s
+                logp, old_logp[rows], ref, engine_logp[rows], entropy, advantages[rows], weights, mask[rows], s
             )
-            # In the backward pass FSDP sums the ranks' gradients and divides by their number, `cluster.size`.
+            # Collective: the backward pass sums the ranks' gradients and divides by their number, `cluster.size`.
             # `weights` has done all the dividing that we want, so this factor cancels FSDP's.
             (loss * cluster.size).backward()
             log.add(loss, figures, mask[rows])
 
-        grad_norm = whole(torch.nn.utils.clip_grad_norm_(policy.trained_parameters().values(), s.max_grad_norm))
-        if grad_norm.isfinite():  # `whole` joins the ranks' shards, so they all skip a bad update together
+        grad_norm = gathered(torch.nn.utils.clip_grad_norm_(policy.trained_parameters().values(), s.max_grad_norm))
+        if grad_norm.isfinite():  # collective: the norm is over all ranks' shards, so they skip a bad update together
             optimizer.step()
         optimizer.zero_grad()
         log.grad_norms.append(grad_norm.item())
@@ -286,7 +315,7 @@ def update(
         own = slice(first, first + len(group.captions))
         group.old_logp, group.ref_logp = old_logp[own], ref_logp[own] if reference else None
         first = own.stop
-    return log.summary(cluster)
+    return log.summary(cluster)  # collective
 
 
 # ---- The step and the loop ----
@@ -299,7 +328,7 @@ class Trainer:
         self.s, self.run, self.cluster, self.examples = s, run, run.cluster, examples
         self.models, self.judges = models, judges
         # A judge model that was loaded only for validation isn't asked in training.
-        idle = models.engines.keys() - {"policy", *_rewarding_judges(s)}
+        idle = models.engines.keys() - {"policy", *s.rewarding_judges}
         self.training_judges = dataclasses.replace(judges, **dict.fromkeys(idle))
         self.policy, self.engine = models.policy, models.engines["policy"]
         self.loader = Loader(self.cluster, s.max_pixels, s.images_per_step)
@@ -342,15 +371,15 @@ class Trainer:
 
         # 6. Copy its weights to the engine, so that the next step samples from the new policy.
         with timed(seconds, "sync"):
-            self.policy.sync(self.engine)
+            sync_weights(self.policy, self.engine)
 
         # 7. Reweigh the queries. Every rank keeps the whole sampler, so it learns from all ranks' groups.
         if s.weighs_queries:
             mine = [(group.item.index, group.query_ids, query_outcomes(group.scores)) for group in groups]
-            for example, query_ids, outcomes in self.cluster.gather(mine):
+            for example, query_ids, outcomes in self.cluster.gather(mine):  # collective
                 self.sampler.update(example, query_ids, outcomes)  # [G, queries]
 
-        # The rest is for the logs, and nothing else.
+        # The rest is for the logs, and nothing else. It is a collective too.
         note_advantages(records, self.cluster.gather([(each.item.position, each.advantages) for each in groups]))
         return self._summary(records) | figures | self.sampler.spread() | {"seconds": seconds}, records
 
@@ -366,7 +395,7 @@ class Trainer:
         temperature = 0.0 if greedy else self.s.temperature
         seeds = [derive_seed(self.s.seed, occasion, item.index) for item in items]
         prompts = [Prompt(self.s.prompt, item.picture) for item in items]
-        with together(self.cluster):  # if one rank's engine fails, all ranks stop
+        with together(self.cluster):  # collective: if one rank's engine fails, all ranks stop
             captions = self.engine.generate(prompts, seeds, n, self.s.max_new_tokens, temperature)  # [B][n]
         groups = []
         for i, item in enumerate(items):
@@ -380,15 +409,15 @@ class Trainer:
         """This rank's scores, and all ranks' groups as the logs hold them."""
         with together(self.cluster):
             scores = score_groups(groups, judges or self.judges, **self.s.reward_rules)
-        records = self.cluster.gather(list(map(group_record, groups, scores)))
+        records = self.cluster.gather(list(map(group_record, groups, scores)))  # collective
         return scores, sorted(records, key=lambda record: record["position"])
 
     def fit(self, schedule: Schedule, last_step: int, held_out: Dataset | None) -> None:
-        """The loop: go from the last checkpoint, or else from the start, to `last_step`."""
+        """The loop: from the last checkpoint, or else the start, to `last_step`. `run`'s methods are collectives."""
         s, run = self.s, self.run
         has_sampler = run.restore(self.policy, self.optimizer, self.sampler.contributions)
         self.alarms.skipped_in_a_row = run.last_figures.get("skipped_in_a_row", 0)
-        self.policy.sync(self.engine)  # on a new run too, so that a broken sync shows at once
+        sync_weights(self.policy, self.engine)  # on a new run too, so that a broken sync shows at once
         if run.step < last_step and not has_sampler and s.weighs_queries and s.sampler_start != "uniform":
             self._start_sampler()
         if held_out and run.validation_is_due(run.step):
@@ -430,13 +459,96 @@ class Trainer:
             with together(self.cluster):  # [B][m, queries]
                 tries = tries_on_images(judge, items, m) if on_images else tries_on_captions(judge, groups)
             mine = [(item.index, initial_contributions(own).tolist()) for item, own in zip(items, tries, strict=True)]
-            results = self.cluster.gather(mine)
+            results = self.cluster.gather(mine)  # collective, like `on_main`, which shares what rank 0 computes
             self.cluster.on_main(functools.partial(saved.add, results))
             self.run.stop_if_warned()
             measured += results
         self.cluster.on_main(saved.share)
         for example, contributions in measured:
             self.sampler.contributions_of(example)[:] = contributions
+
+
+# ---- The node: a rank holds a shard of π and of π_ref, and a whole copy of each engine ----
+
+
+def fsdp_plugin(
+    cluster: Cluster, dtype: torch.dtype, checkpointing: bool = False
+) -> FullyShardedDataParallelPlugin | None:
+    """How accelerate shards a model: each rank keeps its slice of every weight, and of its gradient and AdamW state."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy  # --help shouldn't wait for it
+
+    if cluster.size == 1 and not checkpointing and (dtype == torch.float32 or cluster.device.type == "cpu"):
+        return None  # one rank needs FSDP only for checkpointing, or for a GPU's mixed precision
+    return FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        auto_wrap_policy="transformer_based_wrap",  # a pass gathers one transformer layer at a time from all ranks,
+        reshard_after_forward=True,  # and frees it again until the backward pass
+        # Slices and gradients stay in fp32. Casting inputs would round the vision tower's rotary tables.
+        mixed_precision_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
+        activation_checkpointing=checkpointing,
+        cpu_ram_efficient_loading=False,
+        cpu_offload=False,
+    )
+
+
+def load_models(
+    s: Settings,
+    cluster: Cluster,
+    judges: Judges | None = None,
+    prompts: dict[str, str] | None = None,
+    images: Iterable[Path] = (),
+    commits: Mapping[str, str] | None = None,
+) -> tuple[Models, Judges]:
+    """The policy, its reference and the engines, with `judges` or else the judge models that `s` names. Collective."""
+    if judges:
+        _check_custom_judges(s, judges)
+    shows_images = s.weighs_queries and s.sampler_start == "image"
+    plans = plan_engines(s, cluster, {} if judges else s.judge_models, shows_images, images, commits or {})
+    spec, dtype = plans[0].spec, compute_dtype(s.precision)
+
+    fsdp = fsdp_plugin(cluster, dtype, s.activation_checkpointing)
+    policy = Policy(spec, cluster, dtype, fsdp, freeze_vision=s.freeze_vision, lora_rank=s.lora_rank, seed=s.seed)
+
+    # π_ref is the model that `s.policy` names. No update or checkpoint ever touches it, even on a resume.
+    reference = None
+    if s.beta > 0 and s.lora_rank:  # only adapters are trained, so it is π's own weights with the adapters turned off
+        reference = policy.without_adapters()
+    elif s.beta > 0:  # a second copy, frozen and sharded in the same way
+        reference = Policy(spec, cluster, dtype, fsdp_plugin(cluster, dtype), trainable=False)
+
+    # An engine for the rollouts, and one for each judge's model. They run in this process, on the trainer's GPU, and
+    # serve only this rank's images. vLLM's `budget` is the part of that GPU which the memory plan leaves it.
+    engines: dict[str, Engine] = {}  # by role: "policy", "completeness" and "correctness"
+    for plan in plans:
+        engine: Engine
+        if choose_engine(s.engine) == "vllm":
+            engine = VllmEngine(
+                plan.spec, plan.context, dtype, plan.budget, s.cuda_graphs, timeout_minutes=s.timeout_minutes
+            )
+        else:
+            engine = transformers_engine(plan, policy)
+        engines |= dict.fromkeys(plan.roles, engine)
+    judges = judges or _model_judges(s, engines, prompts or read_prompts(s.judge_prompts, PROMPTS))
+    return Models(policy, reference, engines), judges
+
+
+def sync_weights(policy: Policy, engine: Engine) -> None:
+    """Copy π into this rank's rollout engine. The judges' engines never change."""
+    if getattr(engine, "model", None) is policy.model:  # without FSDP, the transformers engine runs π itself
+        return
+    # Collective: all ranks' shards of a weight are gathered into a whole tensor, with any LoRA adapter merged in.
+    # This is a generator, so the engine copies each tensor before the next is gathered, and no second model is held.
+    whole_tensors = policy.gather_weights(engine.dtype)
+    engine.load_weights(whole_tensors)  # vLLM's `reload_weights`, in memory; it then drops its caches of the old π
+
+
+def _model_judges(s: Settings, engines: dict[str, Engine], prompts: dict[str, str]) -> Judges:
+    completeness, correctness = None, None
+    if engine := engines.get("completeness"):
+        completeness = ModelCompletenessJudge(engine, s.completeness_style, s.soft_completeness, prompts)
+    if engine := engines.get("correctness"):
+        correctness = ModelCorrectnessJudge(engine, s.correctness_style, prompts, s.threshold)
+    return Judges(completeness, correctness)
 
 
 # ---- Settings and set-up. There is no more GRPO below. ----
@@ -521,6 +633,17 @@ class Settings(RunSettings):
     def weighs_queries(self) -> bool:
         return self.dynamic_sampling and self.alpha > 0
 
+    @property
+    def rewarding_judges(self) -> dict[str, str]:
+        """The models of the judges that have weight or are watched, by role."""
+        models = {"completeness": self.completeness_judge, "correctness": self.correctness_judge}
+        return {role: model for role, model in models.items() if self.term_weights[role] > 0 or self.watch_judges}
+
+    @property
+    def judge_models(self) -> dict[str, str]:
+        """Those that a run loads. Validation asks both, whatever α is."""
+        return dataclasses.replace(self, watch_judges=self.watch_judges or self.validates).rewarding_judges
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(2, "group_size")
@@ -584,26 +707,6 @@ PRESETS = {
 }
 
 
-def load_models(
-    s: Settings,
-    cluster: Cluster,
-    judges: Judges | None = None,
-    prompts: dict[str, str] | None = None,
-    images: Iterable[Path] = (),
-    commits: Mapping[str, str] | None = None,
-) -> tuple[Models, Judges]:
-    """The policy, its reference and the engines, with `judges` or else the judge models that `s` names."""
-    if judges:
-        _check_custom_judges(s, judges)
-    node = Node(s, cluster, {} if judges else _judge_models(s), images, commits or {})  # refuses what wouldn't fit
-    policy = node.load_policy()
-    # π_ref is the model that `s.policy` names, frozen. No update or checkpoint ever touches it, even on a resume.
-    reference = node.load_reference(policy) if s.beta > 0 else None
-    engines = node.start_engines(policy)
-    judges = judges or _model_judges(s, engines, prompts or read_prompts(s.judge_prompts, PROMPTS))
-    return Models(policy, reference, engines), judges
-
-
 def load_reward(settings: Settings) -> Callable[[list[Any], list[str], list[Any]], list[Score]]:
     """The reward alone, for another trainer: a function of `(images, captions, queries)` that scores each caption.
 
@@ -611,7 +714,7 @@ def load_reward(settings: Settings) -> Callable[[list[Any], list[str], list[Any]
     """
     s = settings
     check_terms(EXTRA_TERMS, s.weights)
-    judges = _model_judges(s, judge_engines(s, _rewarding_judges(s)), read_prompts(s.judge_prompts, PROMPTS))
+    judges = _model_judges(s, judge_engines(s, s.rewarding_judges), read_prompts(s.judge_prompts, PROMPTS))
 
     def reward(images: list[Any], captions: list[str], queries: list[Any]) -> list[Score]:
         groups = []
@@ -623,32 +726,8 @@ def load_reward(settings: Settings) -> Callable[[list[Any], list[str], list[Any]
     return reward
 
 
-def _model_judges(s: Settings, engines: dict[str, Engine], prompts: dict[str, str]) -> Judges:
-    completeness, correctness = None, None
-    if engine := engines.get("completeness"):
-        completeness = ModelCompletenessJudge(engine, s.completeness_style, s.soft_completeness, prompts)
-    if engine := engines.get("correctness"):
-        correctness = ModelCorrectnessJudge(engine, s.correctness_style, prompts, s.threshold)
-    return Judges(completeness, correctness)
-
-
-def _judge_models(s: Settings) -> dict[str, str]:
-    """The judges that a run loads, by role. Validation asks both, whatever α is."""
-    return _rewarding_judges(dataclasses.replace(s, watch_judges=True) if s.validates else s)
-
-
-def _rewarding_judges(s: Settings) -> dict[str, str]:
-    """The judges that have weight or are watched, by role."""
-    names = {}
-    if s.alpha > 0 or s.watch_judges:
-        names["completeness"] = s.completeness_judge
-    if s.alpha < 1 or s.watch_judges:
-        names["correctness"] = s.correctness_judge
-    return names
-
-
 def _check_custom_judges(s: Settings, judges: Judges) -> None:
-    for role in _rewarding_judges(s):
+    for role in s.rewarding_judges:
         if getattr(judges, role) is None:
             raise UserError(f"α = {s.alpha}, but there is no {role} judge; give one, or take its weight away")
     if s.weighs_queries and s.sampler_start == "image":
@@ -666,7 +745,7 @@ def train(s: Settings, judges: Judges | None = None) -> None:
     cluster = Cluster(s.timeout_minutes)
     with Run(s, cluster) as run:
         prompts = resumed_prompts(s.out, s.judge_prompts, PROMPTS)
-        record = run.read_data(prompts, [s.policy] if judges else [s.policy, *_judge_models(s).values()], judges)
+        record = run.read_data(prompts, [s.policy] if judges else [s.policy, *s.judge_models.values()], judges)
         examples = record.dataset.examples
 
         with waiting("Loading the models"):
@@ -675,7 +754,8 @@ def train(s: Settings, judges: Judges | None = None) -> None:
             run.check_export(trainer.policy)
         with together(cluster):
             if cluster.is_main and record.is_new and judges is None:
-                report_probe(probe(trainer.judges, trainer.loader.picture), s)
+                figures = probe(trainer.judges.completeness, trainer.judges.correctness, trainer.loader.picture)
+                report_probe(figures, s.judge_models, {s.completeness_style, s.correctness_style}, s.force)
         run.begin()
         trainer.fit(Schedule(len(examples), s.images_per_step, s.seed), record.last_step, record.held_out)
         run.finish(trainer.policy, trainer.optimizer)
@@ -690,14 +770,14 @@ def main() -> None:
     with user_errors():
         s, chosen = read_command_line(_defaults, "Train a captioner with dual-reward GRPO.")
         if s.plan is not None:
-            return print(plan_cards(s, _judge_models, PRESETS, chosen))
+            return print(plan_cards(s, PRESETS, chosen))
         if s.check:
             print(json.dumps(load_splits(s, None)[0].summary()))
             return
         s = resumed_settings(s, chosen)
         if s.data is None and is_first_process():
             print(f"No --data: training on the built-in example, with the {s.preset} preset.", flush=True)
-        check_node(s, _judge_models, PRESETS, chosen)
+        check_node(s, PRESETS, chosen)
         launch(lambda: train(s), count_ranks(s.processes), lambda: resume_hint(s.out))
 
 

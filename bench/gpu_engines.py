@@ -22,7 +22,7 @@ SMALL_CARD_BYTES = int(23.5 * GIB)  # what PyTorch finds on a card of 24 GB
 
 def spare_gib(s: grpo.Settings, card_bytes: int) -> float:
     """Below 0, the memory plan would refuse the run."""
-    return plan_memory(s, grpo._judge_models(s), card_bytes, 1).spare_bytes / GIB
+    return plan_memory(s, s.judge_models, card_bytes, 1).spare_bytes / GIB
 
 
 def train_lora(s: grpo.Settings) -> dict[str, Any]:

@@ -56,16 +56,23 @@ def random_group(spec: ModelSpec, side: int, caption_tokens: int) -> list[Contin
 def measure_trainer(s: grpo.Settings, cluster: Cluster, side: int, caption_tokens: int) -> dict[str, dict[str, int]]:
     """The planned and the measured bytes of a trainer in bf16, whose passes hold one group."""
     spec = ModelSpec(s.policy, side**2)
-    options = {name: getattr(s, name) for name in ("freeze_vision", "activation_checkpointing", "lora_rank")}
+    options = {name: getattr(s, name) for name in ("freeze_vision", "lora_rank")}
     with mock.patch.object(cluster, "size", 2):  # so that a lone CPU rank uses FSDP, as a GPU does
-        policy = Policy(spec, cluster, torch.bfloat16, **options)
-        reference = None if s.lora_rank else Policy(spec, cluster, torch.bfloat16, trainable=False)
+        policy = Policy(
+            spec,
+            cluster,
+            torch.bfloat16,
+            grpo.fsdp_plugin(cluster, torch.bfloat16, s.activation_checkpointing),
+            **options,
+        )
+        fsdp = grpo.fsdp_plugin(cluster, torch.bfloat16)
+        reference = None if s.lora_rank else Policy(spec, cluster, torch.bfloat16, fsdp, trainable=False)
     (batch,) = policy.micro_batches(random_group(spec, side, caption_tokens), 10**6)
     trained = list(policy.trained_parameters().values())
     optimizer = torch.optim.AdamW(trained, s.lr, fused=True)
 
     def one_pass() -> None:
-        policy.packed(batch, grpo.token_logprobs).mean().backward()
+        policy.packed(batch, lambda logits, tokens: grpo.logprobs_and_entropy(logits, tokens, 1.0)).mean().backward()
 
     one_pass()
     optimizer.step()  # the gradient stays, as it does between the passes of an update

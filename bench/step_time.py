@@ -120,7 +120,7 @@ def estimate(a: Assumptions) -> dict[str, Any]:
 
     # Each token reads its whole context's keys and values. Each step reads the weights, for as many groups as fit.
     prefill = images * sum(forward_flops(model, _IMAGE, _PROMPT, 0, 0))
-    plan = plan_cards(replace(s, plan=f"{_RANKS}x80"), grpo._judge_models, grpo.PRESETS)
+    plan = plan_cards(replace(s, plan=f"{_RANKS}x80"), grpo.PRESETS)
     cache = plan.engines["policy",].cache_tokens
     steps = max(1, images * (_PROMPT + scored) / cache) * length + s.max_new_tokens - length
     read = captions * length * (_PROMPT + length / 2) * cache_bytes_per_token(s.policy, s)

@@ -9,7 +9,7 @@ from transformers import get_cosine_schedule_with_warmup
 
 from grpo import token_logprobs
 from runtime.cluster.launch import Warned, has_work_to_save, was_warned
-from runtime.cluster.policy import Policy, whole
+from runtime.cluster.policy import Policy, gathered
 from runtime.engine.models import Prompt
 from runtime.engine.packing import Continuation
 from runtime.files import append_lines, recover_log, remove_folder, remove_leftovers
@@ -45,7 +45,7 @@ def finetune(
     for step in cluster.progress(range(done + 1, steps + 1), "Supervised training", done):
         loss = _backward(policy, batch(step), micro_batch_tokens)
         rate = optimizer.param_groups[0]["lr"] = lr * factor(step)
-        grad_norm = whole(torch.nn.utils.clip_grad_norm_(policy.trained_parameters().values(), 1.0)).item()
+        grad_norm = gathered(torch.nn.utils.clip_grad_norm_(policy.trained_parameters().values(), 1.0)).item()
         if math.isfinite(grad_norm):
             optimizer.step()
         alarms.count_update(grad_norm)

@@ -15,7 +15,7 @@ from runtime.cluster import Cluster
 from runtime.cluster.launch import launch
 from runtime.cluster.loader import LoadedExample
 from runtime.cluster.placement import Models
-from runtime.cluster.policy import Policy, whole
+from runtime.cluster.policy import Policy, gathered
 from runtime.engine import Completion
 from runtime.engine.models import ModelSpec, Prompt
 from tests.helpers import MAX_PIXELS, noise
@@ -47,13 +47,13 @@ def fixed_groups(spec, count):
 def load(name, cluster, s, dtype=torch.float32):
     """A policy, and a reference that differs from it so that the KL term has a gradient."""
     spec = ModelSpec(name, MAX_PIXELS)
-    options = {name: getattr(s, name) for name in ("freeze_vision", "activation_checkpointing", "lora_rank")}
-    policy = Policy(spec, cluster, dtype, **options)
+    options = {name: getattr(s, name) for name in ("freeze_vision", "lora_rank")}
+    policy = Policy(spec, cluster, dtype, grpo.fsdp_plugin(cluster, dtype, s.activation_checkpointing), **options)
     if s.lora_rank:
         for name, parameter in policy.trained_parameters().items():
             parameter.data.add_(0.01 * ("lora_B" in name))
         return Models(policy, policy.without_adapters(), {})
-    reference = Policy(spec, cluster, dtype, trainable=False)
+    reference = Policy(spec, cluster, dtype, grpo.fsdp_plugin(cluster, dtype), trainable=False)
     reference.model.get_output_embeddings().weight.mul_(1.2)
     return Models(policy, reference, {})
 
@@ -62,7 +62,9 @@ def gradients(models, groups, rewards, s, lr=0.0):
     """The whole gradient of each update, and the diagnostics."""
     parameters, seen = models.policy.trained_parameters(), []
     optimizer = torch.optim.SGD(parameters.values(), lr=lr)
-    optimizer.register_step_pre_hook(lambda *_: seen.append({k: whole(p.grad).clone() for k, p in parameters.items()}))
+    optimizer.register_step_pre_hook(
+        lambda *_: seen.append({k: gathered(p.grad).clone() for k, p in parameters.items()})
+    )
     cluster = models.policy.cluster
     mine = slice(cluster.rank, None, cluster.size)
     advantages = grpo.group_advantages(torch.tensor(rewards).float(), s.divide_by_std)

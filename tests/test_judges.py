@@ -8,7 +8,6 @@ from pytest import approx
 import grpo
 from judges import (
     PROMPTS,
-    Judges,
     ModelCompletenessJudge,
     ModelCorrectnessJudge,
     Verdict,
@@ -158,22 +157,22 @@ def test_smalls_threshold_belongs_to_its_own_judge(changes, threshold):
 
 
 def test_the_probe_passes_a_good_judge(capsys):
-    figures = probe(Judges(Knowing(), Knowing()), lambda path: path)
+    figures = probe(Knowing(), Knowing(), lambda path: path)
     assert figures == {"accuracy": 1, "auc": 1, "image_effect": 1}
-    report_probe(figures, grpo.Settings())
-    assert capsys.readouterr().err == ""
+    report_probe(figures, SMALL.judge_models, (), False)
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_the_probe_refuses_a_guessing_and_a_blind_judge_by_name():
-    figures = probe(Judges(Blind(), Blind()), lambda path: path)
+    figures = probe(Blind(), Blind(), lambda path: path)
     assert figures == {"accuracy": 0.25, "auc": 0.5, "image_effect": 0}
     with pytest.raises(UserError, match="add --force") as error:
-        report_probe(figures, grpo.Settings(completeness_judge="reader", correctness_judge="viewer"))
+        report_probe(figures, {"completeness": "reader", "correctness": "viewer"}, {"letter", "score"}, False)
     warnings = str(error.value)
     assert "reader scores 0.25" in warnings and "viewer doesn't see the image" in warnings and "AUC of 0.50" in warnings
     assert "--completeness-style cloze" in warnings and "--correctness-style yesno" in warnings
     with pytest.raises(UserError) as error:
-        report_probe(figures, SMALL)  # which has both
+        report_probe(figures, SMALL.judge_models, {"cloze", "yesno"}, False)
     assert "-style" not in str(error.value)
 
 

@@ -90,7 +90,7 @@ def test_the_other_presets_ways_train(s, models, loaded, family, changes):
 
 def test_a_plan_that_doesnt_fit_stops_the_run_or_with_force_warns_once(s, capsys):
     def run(s):
-        check_node(s, grpo._judge_models, {s.preset: s})
+        check_node(s, {s.preset: s})
         grpo.train(s)
 
     with pretend_card(total_gib=1):

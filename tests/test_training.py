@@ -344,7 +344,7 @@ def test_validation_decodes_greedily_too_and_asks_the_judge_that_training_doesnt
     ((step,), (first, _)) = log(s), log(s, "validation")
     assert step["correctness"] is None and step["sub_captions_rated"] == 0
     assert 0 < first["correctness"] < 1 and first["reward"] == first["completeness"]
-    assert grpo._judge_models(s).keys() == {"completeness", "correctness"}  # which the memory plan counts
+    assert s.judge_models.keys() == {"completeness", "correctness"}  # which the memory plan counts
 
     spec, (group, *_) = ModelSpec(s.policy, s.max_pixels), first["greedy_groups"]
     turn = [{"type": "image", "image": Image.open(group["path"])}, {"type": "text", "text": s.prompt}]

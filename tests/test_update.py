@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import grpo
-from runtime.cluster.policy import whole
+from runtime.cluster.policy import gathered
 from tests.helpers import VISION_FAMILIES, finish, plain_logprobs, start
 from tests.rollouts import CASES, SETTINGS, fixed_groups, gradients, load, run_case
 
@@ -78,12 +78,12 @@ def test_one_step_at_1e_6_with_bf16_compute_moves_the_master_weights(models, clu
     loaded = load(models[family], cluster, SETTINGS, torch.bfloat16)
     policy, computed = loaded.policy, []
     policy.model.get_output_embeddings().register_forward_hook(lambda *call: computed.append(call[-1].dtype))
-    before = {name: tensor.clone() for name, tensor in policy.weights()}
+    before = {name: tensor.clone() for name, tensor in policy.gather_weights()}
     optimizer = torch.optim.AdamW(policy.trained_parameters().values(), 1e-6, fused=True)
     grpo.update(fixed_groups(policy.spec, 1)[0], torch.tensor([[1.0, 0, -1]]), loaded, optimizer, SETTINGS)
     name, weight = next(each for each in policy.trained_parameters().items() if "1.mlp.down_proj.weight" in each[0])
     assert set(computed) == {torch.bfloat16} and weight.dtype == torch.float32
-    assert (whole(weight) - before[name]).abs().median().item() == approx(1e-6, rel=0.05)
+    assert (gathered(weight) - before[name]).abs().median().item() == approx(1e-6, rel=0.05)
 
 
 @pytest.fixture(scope="module")

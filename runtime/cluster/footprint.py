@@ -5,17 +5,45 @@ import functools
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from runtime.engine.families import FAMILIES, VisionShape, find_family
+from runtime.engine.families import VisionShape, find_family
 from runtime.engine.models import read_config
 from runtime.engine.packing import LOGITS_PER_CHUNK
 from runtime.errors import UserError
 
 DIMENSIONS = tomllib.loads(Path(__file__).with_name("dimensions.toml").read_text("utf-8"))
+_UNKNOWN_IMAGE_TOKENS = 4096  # allowed for an image, in a model that has no family
+
+
+@dataclass(frozen=True, match_args=False)
+class Workload(Protocol):
+    """The fields of `grpo.Settings` that decide what a card holds."""
+
+    policy: str
+    prompt: str
+    precision: str | None
+    freeze_vision: bool
+    lora_rank: int
+    beta: float
+    max_pixels: int
+    max_new_tokens: int
+    group_size: int
+    images_per_step: int
+    judge_context: int
+    micro_batch_tokens: int
+    activation_checkpointing: bool
+    preset: str
+    engine: str | None
+    processes: int | None
+    plan: str | None
+    force: bool
+
+    @property
+    def judge_models(self) -> dict[str, str]: ...
 
 
 @dataclass(frozen=True)
@@ -24,7 +52,7 @@ class TrainerBytes:
 
     weights: int  # the policy's and the reference's
     optimizer: int  # the gradient, and AdamW's two moments
-    activations: int  # all that the largest pass adds, with the weights that FSDP gathers for it
+    activations: int  # all that the largest pass adds; 0 if the formula doesn't cover this model
 
     @property
     def total(self) -> int:
@@ -47,107 +75,59 @@ def skeleton(name: str) -> Any:
         raise UserError(f"{name}: its type, {config.model_type}, isn't supported for training or judging") from error
 
 
-def value_bytes(s: Any) -> int:
+def value_bytes(s: Workload) -> int:
     return 4 if s.precision == "fp32" else 2
 
 
-def cache_bytes_per_token(name: str, s: Any) -> int:
+def cache_bytes_per_token(name: str, s: Workload) -> int:
     text = skeleton(name).config.get_text_config()
-    return 2 * text.num_hidden_layers * _attention_widths(text)[1] * value_bytes(s)
-
-
-def vision_shape(s: Any) -> VisionShape:
-    config = skeleton(s.policy).config
-    if not (family := find_family(config)):
-        raise UserError(
-            f"--policy {s.policy} is of the type {config.model_type}; name a model that can see images, of one of "
-            f"these: {', '.join(FAMILIES)}"
-        )
-    return family.vision_shape(config, s.max_pixels)
-
-
-def longest_sequence(s: Any) -> int:
-    """An image with its markers, the prompt at a token for each character, and a caption."""
-    return vision_shape(s).tokens * 9 // 8 + 32 + len(s.prompt) + s.max_new_tokens
-
-
-def trainer_bytes(s: Any, ranks: int) -> TrainerBytes:
-    """For a `grpo.Settings`, under FSDP."""
-    model, size, kept = skeleton(s.policy), value_bytes(s), _layer_bytes(s)
-    everything, trained = model.num_parameters(), _trained_parameters(model, s)
-    if s.lora_rank:  # the frozen model is the reference too
-        weights = everything * size + sum(trained.values()) * 4
-    else:
-        weights = everything * (4 + (size if s.beta > 0 else 0))
-
-    # FSDP holds all that lies outside the layers whole through a pass. At the end it reduces their gradient, in fp32.
-    layers = _layer_sizes(model)
-    outside = everything - sum(layers.values())
-    reducing = sum(n for name, n in trained.items() if not name.startswith(tuple(layers))) * (4 + max(size, 4 / ranks))
-    # It also holds the layer that is at work and the next, and one layer's gradient in both precisions.
-    working = kept.recomputed + max(layers.values()) * (2 * size if s.lora_rank else 3 * size + 4)
-
-    # The backward pass begins with a chunk of logits, in three fp32 forms, and the output head's gradient.
-    head, scored = model.get_output_embeddings().weight, _pass_tokens(s) - vision_shape(s).tokens
-    readout = 12 * min(LOGITS_PER_CHUNK, scored * len(head)) + (0 if s.lora_rank else head.numel() * size)
-    activations = outside * size + max(kept.throughout + max(readout, working), int(reducing))
-    return TrainerBytes(weights // ranks, sum(trained.values()) * 12 // ranks, activations)
-
-
-def _layer_sizes(model: Any) -> dict[str, int]:
-    """The parameters of each layer that FSDP shards on its own, by the start of their names."""
-    from transformers.modeling_layers import GradientCheckpointingLayer
-
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, GradientCheckpointingLayer)}
-    return {f"{name}.": sum(each.numel() for each in layer.parameters()) for name, layer in layers.items()}
-
-
-def _trained_parameters(model: Any, s: Any) -> dict[str, int]:
-    """Their number, by the name of the weight or of the adapted layer."""
-    family: Any = find_family(model.config)
-    frozen = tuple(f"{model.base_model_prefix}.{name}." for name in family.vision_modules if s.freeze_vision)
-    if not s.lora_rank:
-        return {name: each.numel() for name, each in model.named_parameters() if not name.startswith(frozen)}
-    counts = {}
-    for name, layer in model.named_modules():
-        if type(layer) is nn.Linear and layer is not model.get_output_embeddings() and not name.startswith(frozen):
-            counts[name] = s.lora_rank * (layer.in_features + layer.out_features)
-    return counts
-
-
-@dataclass(frozen=True)
-class _Kept:
-    throughout: int  # from the forward pass until the backward pass
-    recomputed: int  # by checkpointing, for one layer at a time
-
-
-def _layer_bytes(s: Any) -> _Kept:
-    """What the layers keep of the largest pass that `fill_passes` can make."""
-    vision, tokens, size, model = vision_shape(s), _pass_tokens(s), value_bytes(s), skeleton(s.policy)
-    text, image_tokens = model.config.get_text_config(), max(vision.tokens, s.micro_batch_tokens // 4)
-    query, key = _attention_widths(text)
-
-    # A norm keeps its input in fp32 and, if it is trained, its unscaled output.
-    normed = 2 * text.hidden_size + (query + key) * any(name.endswith("q_norm") for name, _ in model.named_modules())
-    layer = tokens * normed * (4 if s.lora_rank else 4 + size)
-    layer += tokens * (2 * text.hidden_size + 3 * query + 4 * text.intermediate_size) * size
-    copied = 2 * (query if s.precision == "fp32" else key)  # in fp32 a GPU gets a key head for each query head
-    layer += (tokens + (s.group_size - 1) * image_tokens) * copied * size  # each caption copies its prompt's keys
-    stacks = [(text.num_hidden_layers, layer, tokens * text.hidden_size * size)]  # layers, all of one, its input
-    if not s.freeze_vision:
-        patch = image_tokens * vision.patches_per_token * size
-        stacks.append((vision.layers, patch * vision.saved, patch * model.config.vision_config.hidden_size))
-
-    if not s.activation_checkpointing:
-        return _Kept(sum(layers * whole for layers, whole, _ in stacks), 0)
-    return _Kept(sum(layers * entry for layers, _, entry in stacks), max(whole for _, whole, _ in stacks) * 3 // 2)
-
-
-def _pass_tokens(s: Any) -> int:
-    return max(s.micro_batch_tokens, longest_sequence(s))
-
-
-def _attention_widths(text: Any) -> tuple[int, int]:
-    """Of all query heads, and of all key heads."""
+    key_heads = getattr(text, "num_key_value_heads", text.num_attention_heads)
     head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    return head * text.num_attention_heads, head * getattr(text, "num_key_value_heads", text.num_attention_heads)
+    return 2 * text.num_hidden_layers * key_heads * head * value_bytes(s)
+
+
+def longest_sequence(s: Workload) -> int:
+    """An image with its markers, the prompt at a token for each character, and a caption."""
+    config = skeleton(s.policy).config
+    family = find_family(config)
+    image = family.vision_shape(config, s.max_pixels).tokens if family else _UNKNOWN_IMAGE_TOKENS
+    return image * 9 // 8 + 32 + len(s.prompt) + s.max_new_tokens
+
+
+def trainer_bytes(s: Workload, ranks: int) -> TrainerBytes:
+    """Under FSDP."""
+    model, size = skeleton(s.policy), value_bytes(s)
+    if not hasattr(model.config, "vision_config"):
+        raise UserError(f"--policy {s.policy} is a text model; name a model that can see images")
+    family = find_family(model.config)
+    frozen = family.vision_modules if family and s.freeze_vision else ()
+    parts = [part for name, part in model.base_model.named_children() if name not in frozen]
+    if s.lora_rank:  # the frozen model is the reference too
+        layers = [layer for part in parts for layer in part.modules() if type(layer) is nn.Linear]
+        trained = s.lora_rank * sum(layer.in_features + layer.out_features for layer in layers)
+        weights = model.num_parameters() * size + trained * 4
+    else:
+        trained = sum(each.numel() for each in nn.ModuleList([*parts, model.get_output_embeddings()]).parameters())
+        weights = model.num_parameters() * (4 + (size if s.beta > 0 else 0))
+    activations = _activation_bytes(s, model, family.vision_shape(model.config, s.max_pixels)) if family else 0
+    return TrainerBytes(weights // ranks, trained * 12 // ranks, activations)
+
+
+def _activation_bytes(s: Workload, model: Any, vision: VisionShape) -> int:
+    """Of the largest pass that `fill_passes` can make. The factors are those of Qwen3-VL's layers, rounded."""
+    text, size, head = model.config.get_text_config(), value_bytes(s), model.get_output_embeddings().weight
+    tokens = max(s.micro_batch_tokens, longest_sequence(s))
+    patches = 0 if s.freeze_vision else max(vision.tokens, s.micro_batch_tokens // 4) * vision.patches_per_token
+    text_layer = tokens * (18 * text.hidden_size + 4 * text.intermediate_size) * size
+    vision_layer = patches * vision.saved * size
+    kept = text.num_hidden_layers * text_layer + vision.layers * vision_layer  # for the backward pass
+    recomputed = 0
+    if s.activation_checkpointing:  # it keeps each layer's input, and computes one layer again at a time
+        kept, recomputed = kept // 20, 3 * max(text_layer, vision_layer) // 2
+
+    # On top comes a chunk of logits in five fp32 forms, or else the layer at work, whole and with its gradient.
+    logits = 20 * min(LOGITS_PER_CHUNK, (tokens - vision.tokens) * len(head))
+    layer = 4 * text.hidden_size * text.intermediate_size * (2 * size if s.lora_rank else 3 * size + 4)
+    peak = kept + max(logits, recomputed + layer)
+    # FSDP holds the output head whole through a pass. Without LoRA it has a gradient, which is then reduced in fp32.
+    return peak + head.numel() * size if s.lora_rank else max(peak, head.numel() * 8) + 2 * head.numel() * size

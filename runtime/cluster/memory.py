@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.cluster import footprint
+from runtime.cluster.footprint import Workload
 from runtime.engine.transformers_engine import CACHE_TOKENS
 from runtime.engine.vllm_engine import MAX_SEQUENCES, Budget
 from runtime.errors import UserError
@@ -18,8 +19,7 @@ GIB = 2**30
 USABLE = 0.9  # the rest covers CUDA, NCCL and fragmentation
 _ENGINE_WORKSPACE = 2 * GIB  # activations, sampling and CUDA graphs
 _POLICY_CACHE_WEIGHT = 8  # against 1 for a judge, whose requests end after a single token
-
-JudgesOf = Callable[[Any], dict[str, str]]  # from a `grpo.Settings` to the model of each judge that it loads, by role
+_NOT_SIZED = "+ activations, which the plan can't size without packing. It leaves them 3/4 of what is spare"
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Plan:
         lines = [
             f"Memory plan for {self.ranks} x {self.card_bytes / GIB:.1f} GiB, in GiB on each card (estimates):",
             f"  trainer: {trainer.weights / GIB:.1f} weights + {trainer.optimizer / GIB:.1f} gradient and optimizer "
-            f"+ {trainer.activations / GIB:.1f} activations",
+            + (f"+ {trainer.activations / GIB:.1f} activations" if trainer.activations else _NOT_SIZED),
         ]
         for roles, budget in self.engines.items():
             cache = f"{budget.cache_bytes / GIB:.1f} cache ({budget.cache_tokens:,} tokens)"
@@ -62,7 +62,7 @@ def engine_roles(judges: dict[str, str]) -> list[tuple[str, ...]]:
     return [("policy",), *map(tuple, by_model.values())]
 
 
-def plan_memory(s: Any, judges: dict[str, str], card_bytes: int, ranks: int) -> Plan:
+def plan_memory(s: Workload, judges: dict[str, str], card_bytes: int, ranks: int) -> Plan:
     """vLLM's caches get whatever the rest leaves. The transformers engine has one only while it samples."""
     trainer, on_vllm = footprint.trainer_bytes(s, ranks), s.engine != "transformers"
     weights, per_token, least, claims = {}, {}, {}, {}
@@ -78,34 +78,41 @@ def plan_memory(s: Any, judges: dict[str, str], card_bytes: int, ranks: int) -> 
     workspace = _ENGINE_WORKSPACE * (len(weights) if on_vllm else 1)
     spare = int(card_bytes * USABLE) - trainer.total - sum(weights.values()) - sum(least.values()) - workspace
 
-    budgets = {}
+    budgets, for_caches = {}, max(spare, 0) // (1 if trainer.activations else 4) if on_vllm else 0
     for roles in weights:
-        cache = least[roles] + (max(spare, 0) * claims[roles] // sum(claims.values()) if on_vllm else 0)
+        cache = least[roles] + for_caches * claims[roles] // sum(claims.values())
         # vLLM refuses to start unless this share is free, so a forced run doesn't claim the assumed workspace.
         share = min(1, (weights[roles] + cache + (_ENGINE_WORKSPACE if spare >= 0 else 0)) / card_bytes)
         budgets[roles] = Budget(weights[roles], cache, cache // per_token[roles], share)
     return Plan(ranks, card_bytes, trainer, budgets, workspace, spare, _rollout_tokens(s, ranks) if on_vllm else 0)
 
 
-def _rollout_tokens(s: Any, ranks: int) -> int:
+def _rollout_tokens(s: Workload, ranks: int) -> int:
     """With every caption at its longest. A group's captions share their prompt."""
     groups = math.ceil(min(s.images_per_step / ranks, MAX_SEQUENCES / s.group_size))
     return groups * (footprint.longest_sequence(s) + (s.group_size - 1) * s.max_new_tokens)
 
 
-def fitting_plan(s: Any, judges: JudgesOf, card_bytes: int, ranks: int, presets: Mapping[str, Any]) -> Plan:
+def fitting_plan(
+    s: Workload, judges: dict[str, str], card_bytes: int, ranks: int, presets: Mapping[str, Workload]
+) -> Plan:
     """The plan, or else an error that names changes. Each was planned in its turn, and fits.
 
     With `s.force` the error becomes the plan's last lines, so whoever prints the plan gives the warning.
     """
 
-    def fits(s: Any, ranks: int = ranks) -> bool:
-        return plan_memory(s, judges(s), card_bytes, ranks).spare_bytes >= 0
+    def fits(s: Workload, ranks: int = ranks, judges: dict[str, str] = judges) -> bool:
+        return plan_memory(s, judges, card_bytes, ranks).spare_bytes >= 0
 
-    plan = plan_memory(s, judges(s), card_bytes, ranks)
+    plan = plan_memory(s, judges, card_bytes, ranks)
     if plan.spare_bytes >= 0:
         return plan
-    ways = _fewest_flags(s, fits) + _first_preset(presets, fits)
+    ways = _fewest_flags(s, fits)
+    for name, preset in presets.items():
+        with suppress(UserError):  # its models' configs can't be fetched
+            if fits(preset, judges=preset.judge_models):
+                ways.append(f"--preset {name}")
+                break
     ways += [f"{more} such cards" for more in (2, 4, 8, 16, 32, 64) if more > ranks and fits(s, more)][:1]
     advice = "\n  ".join(["Any one of these lines makes it fit:", *ways]) if ways else "Use smaller models."
     excess = f"{-plan.spare_bytes / GIB:.1f} GiB more than fits."
@@ -116,9 +123,9 @@ def fitting_plan(s: Any, judges: JudgesOf, card_bytes: int, ranks: int, presets:
     raise UserError(f"{plan}\nThis is {excess} It is an estimate, and --force tries all the same. {advice}")
 
 
-def _fewest_flags(s: Any, fits: Callable[[Any], bool]) -> list[str]:
+def _fewest_flags(s: Workload, fits: Callable[[Workload], bool]) -> list[str]:
     """Up to three sets of flags. The flags that alter the experiment least come first."""
-    wanted = {
+    wanted: dict[str, Any] = {
         "activation_checkpointing": True,
         "micro_batch_tokens": min(s.micro_batch_tokens, 2048),
         "precision": s.precision and "bf16",
@@ -136,12 +143,4 @@ def _fewest_flags(s: Any, fits: Callable[[Any], bool]) -> list[str]:
                 )
         if ways:
             return ways[:3]
-    return []
-
-
-def _first_preset(presets: Mapping[str, Any], fits: Callable[[Any], bool]) -> list[str]:
-    for name, preset in presets.items():
-        with suppress(UserError):  # its models' configs can't be fetched
-            if fits(preset):
-                return [f"--preset {name}"]
     return []

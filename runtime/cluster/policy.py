@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from accelerate import FullyShardedDataParallelPlugin
 from PIL import Image
 from torch import Tensor, nn
 
 from runtime.cluster import lora
 from runtime.cluster.ranks import Cluster
 from runtime.data.images import Picture
-from runtime.engine import Engine
 from runtime.engine.models import ModelSpec, Prompt, computing_in
 from runtime.engine.packing import (
     Batch,
@@ -50,18 +50,18 @@ class Policy:
         spec: ModelSpec,
         cluster: Cluster,
         dtype: torch.dtype = torch.float32,
+        fsdp: FullyShardedDataParallelPlugin | None = None,
         *,
         trainable: bool = True,
         freeze_vision: bool = False,
         train_only: str | None = None,
-        activation_checkpointing: bool = False,
         lora_rank: int = 0,
         seed: int = 0,
     ) -> None:
         self.spec, self.cluster, self.dtype = spec, cluster, dtype
-        # One rank uses FSDP too, for its checkpointing and for a GPU's mixed precision. A CPU's is autocast.
-        mixed_on_gpu = dtype != torch.float32 and cluster.device.type == "cuda"
-        self.sharded = cluster.size > 1 or activation_checkpointing or mixed_on_gpu
+        self.sharded = fsdp is not None
+        if cluster.size > 1 and not self.sharded:
+            raise ValueError("Several ranks share their gradients only through FSDP, so give them `grpo.fsdp_plugin`")
         self.stored = dtype if self.sharded and (lora_rank or not trainable) else torch.float32
         self.model: Any = spec.load(self.stored, attn_implementation=attention_by_segments()).requires_grad_(trainable)
         if train_only:
@@ -76,8 +76,8 @@ class Policy:
             self.lora_config.revision = spec.revision
         self._adapters_off = False
         self._root: Any = _Root(self.model).eval()
-        if self.sharded:
-            cluster.shard(self._root, dtype, activation_checkpointing)
+        if fsdp:
+            cluster.shard(self._root, fsdp)
         else:
             self._root.to(cluster.device)
         self._blank = Picture(Image.new("RGB", (32, 32), "white"))
@@ -131,21 +131,16 @@ class Policy:
             self._root.reshard()  # otherwise the root stays gathered until a backward pass
         return result
 
-    def weights(self, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, Tensor]]:
+    def gather_weights(self, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under transformers' names, one at a time, with adapters merged in and a tied output head."""
         state = self.model.state_dict()
         for name, tensor in state.items():
             layer, is_adapted, kind = name.partition(".base_layer.")
             if is_adapted and kind == "weight":
-                a, b = (whole(state[f"{layer}.lora_{part}.default.weight"]) for part in "AB")
-                yield f"{layer}.weight", lora.merged(layer, whole(tensor), a, b, dtype)
+                a, b = (gathered(state[f"{layer}.lora_{part}.default.weight"]) for part in "AB")
+                yield f"{layer}.weight", lora.merged(layer, gathered(tensor), a, b, dtype)
             elif ".lora_" not in name:
-                yield name.replace(".base_layer.", "."), whole(tensor.to(dtype))
-
-    def sync(self, engine: Engine) -> None:
-        """Hand the weights to `engine`, unless it runs this very model."""
-        if getattr(engine, "model", None) is not self.model:
-            engine.load_weights(self.weights(engine.dtype))
+                yield name.replace(".base_layer.", "."), gathered(tensor.to(dtype))
 
 
 def fill_passes(rows: list[Row], budget: int, image_tokens: Callable[[Row], int]) -> list[Batch]:
@@ -167,6 +162,6 @@ def fill_passes(rows: list[Row], budget: int, image_tokens: Callable[[Row], int]
     return [Batch(rows) for rows in passes]
 
 
-def whole(tensor: Any) -> Tensor:
+def gathered(tensor: Any) -> Tensor:
     """Gather a sharded tensor from all ranks. Any other is returned as it is."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from torch import nn
 from tqdm import tqdm
 
@@ -21,8 +22,6 @@ _T = TypeVar("_T")
 
 class Cluster:
     def __init__(self, timeout_minutes: float = 120) -> None:
-        from accelerate import Accelerator
-
         on_gpu = torch.cuda.is_available()
         if not dist.is_initialized():
             _join("nccl" if on_gpu else "gloo", timedelta(minutes=timeout_minutes))
@@ -61,25 +60,13 @@ class Cluster:
             dist.broadcast_object_list(result)
         return result[0]
 
-    def shard(self, model: nn.Module, dtype: torch.dtype, activation_checkpointing: bool) -> None:
-        """Shard `model` in place with FSDP2, a transformer layer at a time, to compute in `dtype`."""
-        from accelerate import DistributedType, FullyShardedDataParallelPlugin
-        from torch.distributed.fsdp import MixedPrecisionPolicy
+    def shard(self, model: nn.Module, plugin: FullyShardedDataParallelPlugin) -> None:
+        """Shard `model` in place, through `Accelerator.prepare`."""
         from torch.distributed.tensor import DTensor
         from transformers.modeling_layers import GradientCheckpointingLayer
 
         layers = {type(each).__name__ for each in model.modules() if isinstance(each, GradientCheckpointingLayer)}
-        plugin = FullyShardedDataParallelPlugin(
-            fsdp_version=2,
-            auto_wrap_policy="transformer_based_wrap",
-            transformer_cls_names_to_wrap=sorted(layers),
-            reshard_after_forward=True,
-            # Casting the inputs would round the vision tower's fp32 rotary tables.
-            mixed_precision_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
-            activation_checkpointing=activation_checkpointing,
-            cpu_ram_efficient_loading=False,
-            cpu_offload=False,
-        )
+        plugin.transformer_cls_names_to_wrap = sorted(layers)
         # On a CPU, accelerate silently swaps FSDP for DDP. Setting its state by hand is unsupported, but it lets
         # CPU ranks run the GPU's code. The check below fails if a release stops honouring it.
         state = self.accelerator.state

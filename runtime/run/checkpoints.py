@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from runtime.cluster.policy import Policy, whole
+from runtime.cluster.policy import Policy, gathered
 from runtime.errors import UserError
 from runtime.files import read_json, remove_folder, replacing, writing
 from runtime.migrations import REVISION
@@ -81,8 +81,8 @@ def load_checkpoint(folder: Path, policy: Policy, optimizer: torch.optim.Optimiz
 
 def collect(tensors: Iterable[tuple[str, Tensor]], keep: bool) -> dict[str, Tensor]:
     """Every rank takes part in each gather, but only one needs to `keep` the result."""
-    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors)
-    return {name: tensor.cpu().contiguous() for name, tensor in gathered if keep}
+    tensors = ((name, gathered(tensor.detach())) for name, tensor in tensors)
+    return {name: tensor.cpu().contiguous() for name, tensor in tensors if keep}
 
 
 def _like(tensor: Tensor, parameter: Any) -> Tensor:

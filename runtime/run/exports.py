@@ -43,7 +43,7 @@ def _exact_weights(policy: Policy) -> dict[str, Tensor]:
     """On the first rank. Under LoRA the trainer may hold the base rounded to bf16, so then it is read again."""
     is_main = policy.cluster.is_main
     if policy.stored == torch.float32:
-        return collect(policy.weights(), is_main)
+        return collect(policy.gather_weights(), is_main)
     adapters = collect(policy.trained_parameters().items(), is_main)
     weights = policy.spec.load(torch.float32).state_dict() if is_main else {}
     for layer in {name.partition(".lora_")[0] for name in adapters}:

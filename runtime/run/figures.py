@@ -20,8 +20,8 @@ from runtime.report.tables import Table
 
 _PAPER_TERMS = ("completeness", "correctness")
 _FIGURES = """step epoch reward completeness correctness length truncated zero_std queries_asked sub_captions_rated
-    judge_cut kl clip_fraction logprob_gap loss grad_norm grad_norms skipped_updates contribution_mean contribution_std
-    gap_by_rank skipped_in_a_row seconds groups repeating advantage tokens"""
+    judge_cut kl entropy clip_fraction logprob_gap loss grad_norm grad_norms skipped_updates contribution_mean
+    contribution_std gap_by_rank skipped_in_a_row seconds groups repeating advantage tokens"""
 
 
 def check_terms(extra_terms: Collection[str], weights: dict[str, float]) -> None:

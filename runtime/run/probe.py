@@ -1,58 +1,69 @@
 """Try a new run's judges where the truth is known."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from runtime.data.images import Picture
+from runtime.data.queries import Query
 from runtime.data.splits import captioned_examples
 from runtime.errors import refuse_unless_forced
 from runtime.progress import waiting
 
 
+class _Answers(Protocol):
+    def answer(self, items: list[tuple[str, Query]]) -> Sequence[tuple[float, bool]]: ...
+
+
+class _Rates(Protocol):
+    def rate(self, items: list[tuple[Picture, str]]) -> Sequence[tuple[float, bool]]: ...
+
+
 @waiting("Trying the judges")
-def probe(judges: Any, load_picture: Callable[[Path], Picture]) -> dict[str, float]:
-    """Figures for each of a `judges.Judges` that is there."""
+def probe(
+    completeness: _Answers | None, correctness: _Rates | None, load_picture: Callable[[Path], Picture]
+) -> dict[str, float]:
+    """Figures for each judge that is there."""
     examples = captioned_examples()
     figures = {}
-    if judges.completeness:
+    if completeness:
         # The answer takes each place in turn, so that a favourite letter scores exactly chance.
         items = [(caption, query) for example, caption in examples for query in example.queries[:4]]
         items = [(caption, query.rotated(query.answer - i)) for i, (caption, query) in enumerate(items)]
-        figures["accuracy"] = np.mean([verdict.score for verdict in judges.completeness.answer(items)])
-    if judges.correctness:
+        figures["accuracy"] = np.mean([score for score, _ in completeness.answer(items)])
+    if correctness:
         images = [load_picture(example.image) for example, _ in examples]
         pairs = [(image, caption.split(". ")[0] + ".") for image in images for _, caption in examples]
-        scores = np.reshape([verdict.score for verdict in judges.correctness.rate(pairs)], (len(images), -1))
+        scores = np.reshape([score for score, _ in correctness.rate(pairs)], (len(images), -1))
         true, false = scores.diagonal()[:, None], scores[~np.eye(len(scores), dtype=bool)]
         figures["auc"] = np.mean((true > false) + (true == false) / 2)
         figures["image_effect"] = np.ptp(scores, axis=0).max()
     return {name: float(value) for name, value in figures.items()}
 
 
-def report_probe(figures: dict[str, float], s: Any) -> None:
-    """Print the figures, and refuse a judge of `s` that is within about two standard errors of chance."""
+def report_probe(figures: dict[str, float], models: Mapping[str, str], styles: Collection[str], force: bool) -> None:
+    """Print the figures, and refuse a judge that is within about two standard errors of chance."""
     print("Judge probe:", ", ".join(f"{name} {value:.2f}" for name, value in figures.items()), flush=True)
     problems = []
     if figures.get("accuracy", 1) < 0.43:
         problems.append(
-            f"the completeness judge {s.completeness_judge} scores {figures['accuracy']:.2f} on captions that state "
-            f"the answer, where chance is 0.25. {_advice('completeness', s.completeness_style, 'cloze')}"
+            f"the completeness judge {models['completeness']} scores {figures['accuracy']:.2f} on captions that state "
+            f"the answer, where chance is 0.25. {_advice('completeness', styles, 'cloze')}"
         )
     if figures.get("image_effect", 1) < 1e-3:
-        problems.append(f"the correctness judge {s.correctness_judge} doesn't see the image: all images rate the same.")
+        problems.append(f"the correctness judge {models['correctness']} doesn't see the image: all rate the same.")
     if figures.get("auc", 1) < 0.76:
         problems.append(
-            f"the correctness judge {s.correctness_judge} tells true sentences from false with an AUC of "
-            f"{figures['auc']:.2f}, where chance is 0.5. {_advice('correctness', s.correctness_style, 'yesno')}"
+            f"the correctness judge {models['correctness']} tells true sentences from false with an AUC of "
+            f"{figures['auc']:.2f}, where chance is 0.5. {_advice('correctness', styles, 'yesno')}"
         )
     if problems:
         refuse_unless_forced(
-            "A judge failed its probe, so the reward would be noise: " + " Also, ".join(problems), s.force
+            "A judge failed its probe, so the reward would be noise: " + " Also, ".join(problems), force
         )
 
 
-def _advice(role: str, style: str, easier: str) -> str:
-    return "Try a larger model." if style == easier else f"Small models need --{role}-style {easier}."
+def _advice(role: str, styles: Collection[str], easier: str) -> str:
+    return "Try a larger model." if easier in styles else f"Small models need --{role}-style {easier}."

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from PIL import Image
 
+from runtime.cluster.footprint import Workload
 from runtime.cluster.loader import LoadedExample
+from runtime.cluster.placement import compute_dtype
 from runtime.data import Example
 from runtime.data.images import Picture, load_picture, make_processable, upright_rgb
 from runtime.data.queries import Query, parse_query, row_queries
@@ -17,10 +19,10 @@ from runtime.engine.transformers_engine import TransformersEngine
 from runtime.errors import UserError
 
 
-def judge_engines(s: Any, judges: dict[str, str]) -> dict[str, Engine]:
+def judge_engines(s: Workload, judges: dict[str, str]) -> dict[str, Engine]:
     """An engine for each role, on the current device. Never vLLM, which would claim the other trainer's memory."""
     on_gpu = torch.cuda.is_available()
-    dtype = torch.bfloat16 if s.precision == "bf16" or (s.precision is None and on_gpu) else torch.float32
+    dtype = compute_dtype(s.precision)
     by_name: dict[str, Engine] = {}
     for role, name in judges.items():
         spec = ModelSpec(name, s.max_pixels)

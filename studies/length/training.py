@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from grpo import fsdp_plugin
 from runtime.cluster import Cluster
 from runtime.cluster.loader import Schedule
 from runtime.cluster.policy import Policy
@@ -44,7 +45,7 @@ def train_stage(
         ]
 
     dtype = torch.bfloat16 if cluster.device.type == "cuda" else torch.float32
-    policy = Policy(spec, cluster, dtype, activation_checkpointing=s.activation_checkpointing, **frozen)
+    policy = Policy(spec, cluster, dtype, fsdp_plugin(cluster, dtype, s.activation_checkpointing), **frozen)
     finetune(policy, batch, epochs * schedule.steps_per_epoch, s.lr, out, s.save_every, s.micro_batch_tokens)
     del policy  # the next stage, or a judge, needs the memory
     cluster.accelerator.free_memory()

@@ -44,7 +44,7 @@ def test_a_machine_that_cant_run_it_is_told_at_once(monkeypatch, preset, cards, 
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *more: None if name == "vllm" else find(name, *more))
     with pytest.raises(UserError, match=message):
-        runtime.cluster.placement.check_node(replace(grpo.PRESETS[preset], **changes), grpo._judge_models, grpo.PRESETS)
+        runtime.cluster.placement.check_node(replace(grpo.PRESETS[preset], **changes), grpo.PRESETS)
 
 
 @pytest.mark.vllm
@@ -83,7 +83,8 @@ def test_a_dynamo_backend_in_accelerates_config_is_overridden(settings, monkeypa
     monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "INDUCTOR")
     monkeypatch.setattr(AcceleratorState, "_shared_state", {})  # as in a new process
     monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("the model was compiled"))
-    policy = Policy(ModelSpec(settings.policy, 64**2), Cluster(), activation_checkpointing=True)
+    cluster = Cluster()
+    policy = Policy(ModelSpec(settings.policy, 64**2), cluster, fsdp=grpo.fsdp_plugin(cluster, torch.float32, True))
     assert policy.sharded
     grpo.check_packing(policy)
 

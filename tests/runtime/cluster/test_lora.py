@@ -71,7 +71,7 @@ def test_the_reference_is_the_same_model_and_merging_leaves_it_as_it_was(s, clus
         before = grpo.plain_logprobs(models.policy, captions)
         for parameter in models.policy.trained_parameters().values():
             parameter.add_(0.01)
-        first, *_, last = (dict(models.policy.weights(torch.bfloat16)) for _ in range(3))
+        first, *_, last = (dict(models.policy.gather_weights(torch.bfloat16)) for _ in range(3))
         assert same_weights(first, last) and torch.equal(grpo.plain_logprobs(models.reference, captions), before)
         assert (grpo.plain_logprobs(models.policy, captions) - before).abs().max() > 0.1
 

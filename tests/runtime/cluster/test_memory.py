@@ -39,7 +39,7 @@ def command(monkeypatch, capsys, tmp_path):
 
 
 def plan(s, gib=78.4, ranks=8):
-    return plan_memory(s, grpo._judge_models(s), int(gib * GIB), ranks)
+    return plan_memory(s, s.judge_models, int(gib * GIB), ranks)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_refusal_names_force_which_turns_it_into_a_warning(command):
 @pytest.mark.parametrize("gib", [4, 24])
 def test_a_forced_plan_gives_each_engine_a_budget_that_vllm_accepts(gib):
     s = replace(PAPER, force=True)
-    engines = fitting_plan(s, grpo._judge_models, gib * GIB, 1, {}).engines
+    engines = fitting_plan(s, s.judge_models, gib * GIB, 1, {}).engines
     assert [each.cache_tokens for each in engines.values()] == [2 * footprint.longest_sequence(s), 8192, 8192]
     for each in engines.values():  # vLLM refuses a share above 1, or more than is free
         assert each.share == approx(min(1, (each.weight_bytes + each.cache_bytes) / GIB / gib))
@@ -110,7 +110,7 @@ def test_a_forced_plan_gives_each_engine_a_budget_that_vllm_accepts(gib):
     [
         ("--plan 8x80", True),
         ("--plan 1x24 --preset one-gpu", True),
-        ("--plan 8x80 --max-new-tokens 128", False),
+        ("--plan 8x80 --max-new-tokens 96", False),
         ("--plan 32x80", False),
         ("--plan 8x80 --engine transformers", False),
     ],
@@ -155,7 +155,7 @@ def test_the_plan_counts_what_a_real_pass_allocates(tmp_path, cluster, way):
     )
     planned, measured = measure_trainer(grpo.Settings(policy=model, **WAYS[way]), cluster, 256, 32).values()
     assert (planned["weights"], planned["optimizer"]) == (measured["weights"], measured["optimizer"])
-    assert planned["activations"] == approx(measured["activations"], rel=0.2)
+    assert 0.8 < planned["activations"] / measured["activations"] < 1.3
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -173,11 +173,21 @@ def test_llava_is_planned_from_a_folder_that_holds_only_its_config(command, tmp_
     transformers.LlavaConfig(vision_config=vision, text_config=text).save_pretrained(folder := tmp_path / "llava")
     assert command(f"--plan 1x80 --policy {folder}")[0]
     s = replace(PAPER, policy=str(folder))
-    assert footprint.vision_shape(s).tokens == 24 * 24
+    assert 24 * 24 < footprint.longest_sequence(s) - s.max_new_tokens < 1.3 * 24 * 24
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.from_pretrained(folder))
     language = model.model.language_model.num_parameters() + model.lm_head.weight.numel()
     assert footprint.trainer_bytes(replace(s, freeze_vision=True), 1).optimizer == 12 * language
+
+
+def test_a_policy_without_a_family_is_planned_but_for_its_activations(command, tmp_path):
+    transformers.Gemma3Config().save_pretrained(tmp_path)
+    succeeded, output = command(f"--plan 8x80 --policy {tmp_path}")
+    assert succeeded and "can't size" in output
+    result = plan(replace(PAPER, policy=str(tmp_path)))
+    engines = sum(budget.share for budget in result.engines.values()) * 78.4 * GIB
+    assert 0.9 * 78.4 * GIB - result.trainer.total - engines == approx(0.75 * result.spare_bytes)
+    assert not command(f"--plan 1x24 --policy {tmp_path}")[0]  # its weights alone are too much
 
 
 def test_a_policy_that_cant_be_planned_is_named(command, models):

@@ -36,6 +36,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import runtime  # noqa: F401  # first, so that a scheduler's SIGUSR1 is heeded while torch loads
+
+# isort: split
 import torch
 from accelerate import FullyShardedDataParallelPlugin
 from torch import Tensor
@@ -62,7 +65,7 @@ from runtime.run.alarms import Alarms, check_rounding, together, trial_captions
 from runtime.run.config import read_command_line
 from runtime.run.figures import UpdateLog, check_terms, greedy_figures, note_advantages, summarise, timed
 from runtime.run.probe import probe, report_probe
-from runtime.run.resume import changed_from, resume_hint, resumed_prompts, resumed_settings
+from runtime.run.resume import resume_hint, resumed_prompts, resumed_settings
 from runtime.run.scoring import as_loaded, judge_engines
 from runtime.seeds import derive_seed
 from runtime.settings import RunSettings, Weights
@@ -610,7 +613,7 @@ class Settings(RunSettings):
     weights: Weights = field(default_factory=dict, hash=False)  # of extra reward terms, by their names in rewards.py
     normalise_terms: bool = False  # normalise each reward term within its group before mixing them, as in GDPO
     sub_captions: Unit = "sentences"  # judge whole sentences, or claims of one object, attribute or relation each
-    judge_threshold: float | None = 0.5  # the correctness score that counts as even odds; None for the judge's own
+    judge_threshold: float | None = None  # the correctness score that counts as even odds; by default the judge's own
     error_cost: float | None = None  # the share of correctness that each false sub-caption costs, in place of the mean
 
     @property
@@ -693,7 +696,6 @@ PRESETS = {
         correctness_style="yesno",
         sub_captions="claims",
         max_sub_captions=0,
-        judge_threshold=None,
         error_cost=0.05,
         queries_per_image=10,
         sampler_start="uniform",
@@ -739,7 +741,7 @@ def train(s: Settings, judges: Judges | None = None) -> None:
 
     This is one rank's work: starting `s.processes` ranks, and `s.check`, are left to `main`.
     """
-    s = resumed_settings(s, changed_from(PRESETS, s))
+    s = resumed_settings(s, PRESETS)
     s = dataclasses.replace(s, judge_threshold=s.threshold)  # so that the record holds the number
     check_terms(EXTRA_TERMS, s.weights)
     cluster = Cluster(s.timeout_minutes)
@@ -768,13 +770,13 @@ def _defaults(preset: str | None, has_data: bool) -> Settings:
 
 def main() -> None:
     with user_errors():
-        s, chosen = read_command_line(_defaults, "Train a captioner with dual-reward GRPO.")
+        description = "Train a captioner with dual-reward GRPO. The defaults shown follow --preset."
+        s, chosen = read_command_line(_defaults, description, resumes=True)
         if s.plan is not None:
             return print(plan_cards(s, PRESETS, chosen))
         if s.check:
             print(json.dumps(load_splits(s, None)[0].summary()))
             return
-        s = resumed_settings(s, chosen)
         if s.data is None and is_first_process():
             print(f"No --data: training on the built-in example, with the {s.preset} preset.", flush=True)
         check_node(s, PRESETS, chosen)

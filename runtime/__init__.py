@@ -3,8 +3,17 @@
 Each part imports only from those before it: the loose files, data, engine, cluster, report, run, chat, builder.
 """
 
+import contextlib
 import os
+import signal
 import sys
+
+WARNED = 75  # the exit code after SIGUSR1. It is the usual one for "try again later"
+
+# A scheduler's warning may come while torch is still being imported, so a command imports this first.
+if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
+    with contextlib.suppress(ValueError):  # only the main thread may
+        signal.signal(signal.SIGUSR1, lambda *_: os._exit(WARNED))
 
 # Hugging Face's telemetry, and the hosted converter that transformers sends a model without safetensors to, are off
 # unless the user set these to 0. Other processes inherit them, and the hub's client reads the first at its import.

@@ -77,6 +77,10 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
 def write_bytes(path: Path, data: bytes) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(data)

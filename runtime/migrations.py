@@ -13,6 +13,27 @@ import numpy as np
 
 REVISION = 1
 
+# What the code did before each of these existed, for a record that lacks it. A new setting of the experiment goes here.
+OLD_PROMPTS = {"letter_reply": "Option", "look_reply": "Option", "score_reply": "", "yesno_reply": ""}
+OLD_SETTINGS: dict[str, Any] = {
+    "lora_rank": 0,
+    "weights": {},
+    "normalise_terms": False,
+    "sub_captions": "sentences",
+    "judge_threshold": 0.5,
+    "error_cost": None,
+}
+
+
+def finished_step(folder: Path, config: dict[str, Any]) -> int:
+    """The step that the run's final/ was last written at, or 0. Earlier releases left only the files' times."""
+    if "revision" in config:
+        return config.get("finished", 0)
+    saved, exported = sorted(folder.glob("checkpoints/step-*/state.json")), folder / "final" / "config.json"
+    if saved and exported.exists() and exported.stat().st_mtime >= saved[-1].stat().st_mtime:
+        return int(saved[-1].parent.name.removeprefix("step-"))
+    return 0
+
 
 def read_otherwise(config: dict[str, Any], paths: dict[str, Any], digests: dict[str, str], rows: int) -> list[str]:
     """The names of a stored run's data files whose `digests` differ because today's readers are better.
@@ -36,8 +57,8 @@ def upgraded_run(config: dict[str, Any], rows_merge: bool, reread: list[str]) ->
     """
     if "revision" in config:
         return config, []
-    settings = config["settings"]
-    notes = [f"Captions are now cut into {settings.get('sub_captions', 'sentences')} by corrected rules"]
+    settings = OLD_SETTINGS | config["settings"]
+    notes = [f"Captions are now cut into {settings['sub_captions']} by corrected rules"]
     if rows_merge:
         notes.append("Rows about one image are now merged. The run keeps its images and its number of steps")
     for name in reread:

@@ -1,9 +1,10 @@
 """Settings for where and how a run executes, and the way from a command line to a settings object."""
 
-import argparse
 import dataclasses
 import math
+import os
 import sys
+import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,7 +60,10 @@ class RunSettings(Checked):
     data: Path | None = None  # training file (docs/data.md); without it, the built-in example runs
     val_data: Path | None = None  # held-out file, scored before training, at intervals and at the end
     out: Path = Path("runs/paper")  # run folder; the same command resumes in it
+    preset: str = "paper"  # the defaults that other flags override
+    config: tuple[Path, ...] = ()  # TOML files of settings, or a run's config.json to repeat it; flags override them
     check: bool = False  # only validate the data and print its counts; loads no model
+    plan: str | None = None  # only plan the memory of such cards: 8x80 (GB)
     image_root: Path | None = None  # folder that image paths are relative to, if not the data file's
     skip_bad_rows: bool = False  # leave out and count the rows that have problems
 
@@ -71,7 +75,7 @@ class RunSettings(Checked):
     export_every: int = 0  # steps between models written to exports/; 0 for none
     val_every: int = 20  # steps between scores of --val-data
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()  # where metrics go, besides metrics.jsonl
-    force: bool = dataclasses.field(default=False, kw_only=True)  # go on past the memory plan, logprob_gap or probe
+    force: bool = False  # go on past the memory plan, logprob_gap or probe
 
     # The hardware
     engine: Literal["vllm", "transformers"] | None = None  # by default vLLM on GPUs and transformers elsewhere
@@ -80,7 +84,6 @@ class RunSettings(Checked):
     activation_checkpointing: bool = False  # recompute each layer in the backward pass, to save memory
     cuda_graphs: bool = True  # let vLLM compile; without, it starts sooner and decodes more slowly
     timeout_minutes: float = 120  # how long a rank waits for the others, so longer than the slowest rollout
-    plan: str | None = dataclasses.field(default=None, kw_only=True)  # only plan the memory of such cards: 8x80 (GB)
 
     def __post_init__(self) -> None:
         self._at_least(1, "epochs", "steps", "save_every", "keep_checkpoints", "val_every")
@@ -95,7 +98,7 @@ class RunSettings(Checked):
 
     def experiment(self) -> dict[str, Any]:
         """The settings that a subclass adds, which a resumed run must keep."""
-        free = {field.name for field in dataclasses.fields(RunSettings)} | {"preset"}
+        free = {field.name for field in dataclasses.fields(RunSettings)}
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}
 
 
@@ -103,20 +106,36 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def parse_flags(defaults_for: Callable[[str | None, bool], _S], description: str, words: list[str] | None = None) -> _S:
-    """Read the command line, or `words`, over the defaults that `defaults_for(preset, has_data)` gives."""
+def typed_flags(words: list[str] | None = None) -> list[tuple[str, list[str]]]:
+    """Each flag of the command line, or of `words`, as its setting's name and the words that follow it."""
+    flags: list[tuple[str, list[str]]] = []
+    for word in sys.argv[1:] if words is None else words:
+        if word.startswith("--"):
+            name, *value = word[2:].split("=", 1)
+            flags.append((name.replace("-", "_"), value))
+        elif flags:
+            flags[-1][1].append(word)
+    return flags
+
+
+def cli(target: Callable[..., _S], words: list[str] | None = None, **options: Any) -> _S:
+    """`tyro.cli`, but `~` is the home folder even where the shell left it, and a list's flag may be repeated."""
     for stream in (sys.stdout, sys.stderr):  # captions may hold any character, and a terminal may not
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
-    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    first.add_argument("--preset")
-    first.add_argument("--data", "--plan", dest="data")  # a plan is for a real run, though it needs no data
-    first.add_argument("-h", "--help", action="store_true")
-    known, _ = first.parse_known_args(words)
-    defaults = defaults_for(known.preset, known.data is not None or known.help)
-    s: Any = tyro.cli(type(defaults), default=defaults, description=description, args=words)
-    return dataclasses.replace(s, **over_weights(defaults, vars(s)))
+    args = []
+    for word in sys.argv[1:] if words is None else words:
+        name, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+        args.append(name + equals + os.path.expanduser(value))
+    flags = typed_flags(args)
+    for name, hint in typing.get_type_hints(target).items():
+        parts = [values for each, values in flags if each == name]
+        if len(parts) > 1 and typing.get_origin(hint) in (tuple, dict):  # tyro keeps only the last
+            args += [flag(name), *(value for values in parts for value in values)]
+    return tyro.cli(target, args=args, **options)
 
 
-def over_weights(defaults: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """A weight replaces that of its own term alone, so that a new term doesn't drop the preset's."""
-    return {"weights": defaults.weights | values["weights"]} if "weights" in values else {}
+def parse_flags(defaults_for: Callable[[str | None, bool], _S], description: str, words: list[str] | None = None) -> _S:
+    """Read the command line, or `words`, over the defaults that `defaults_for(preset, has_data)` gives."""
+    given = dict(typed_flags(words))
+    defaults = defaults_for(next(iter(given.get("preset", ())), None), "data" in given or "help" in given)
+    return cli(type(defaults), words, default=defaults, description=description)

@@ -15,7 +15,6 @@ import tyro
 
 import grpo
 from judges import Judges
-from metrics.commands.settings import training_defaults
 from metrics.results.run_report import write_run_comparison
 from metrics.results.runs import Arm, read_run
 from rewards import Group, mean_score, score_groups
@@ -78,7 +77,7 @@ def run(out: Path, plan: Plan) -> None:
             print(f"Seed {seed}: {name}", flush=True)
             if name != START:
                 grpo.train(own, RULE_JUDGES)  # a finished run takes no step, and is refused if its settings changed
-                arms[name].runs.append(read_run(arm, training_defaults()))
+                arms[name].runs.append(read_run(arm))
             greedy = dataclasses.replace(own, temperature=0.01)
             scores = _scores(own, test, "scores.json") | {"greedy": _scores(greedy, test, "scores-greedy.json")}
             results[name].append(scores | {"curve": _curve(arm)})

@@ -1,12 +1,11 @@
 """A study's folder, with the record of its experiment."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runtime.files import write_text
+from runtime.files import write_json
 from runtime.folders import as_recorded, claimed, read_record, refuse_changes
 from runtime.identity import DIGEST, aligned, with_digests
 
@@ -24,7 +23,7 @@ def study_folder(out: Path, study: str, experiment: dict[str, Any], begun: bool 
             refuse_changes(out, _digests(then), _digests(now), values=False)
             refuse_changes(out, then, now)
             experiment = now | experiment  # a model's folder may be gone, and its digest stays
-        write_text(out / "study.json", json.dumps(head | experiment, indent=2) + "\n")
+        write_json(out / "study.json", head | experiment)
         yield
 
 

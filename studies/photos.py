@@ -40,8 +40,8 @@ _TOKENS = 192  # for a scored caption, whatever the limit was in training
 _SHOWN = 10  # photos whose captions are written out
 _FIXED = "out seed data val_data image_root epochs steps preset check plan processes shuffle_rewards"
 # What makes `small` the recipe of the first release, which has the paper's form of reward.
-_PAPERS = "prompt queries_per_image sub_captions max_sub_captions judge_threshold error_cost beta"
-FIRST_RELEASE: dict[str, Any] = {"max_new_tokens": 64, "alpha": 0.7, "weights": {}}
+_PAPERS = "prompt queries_per_image sub_captions max_sub_captions error_cost beta"
+FIRST_RELEASE: dict[str, Any] = {"max_new_tokens": 64, "alpha": 0.7, "weights": {}, "judge_threshold": 0.5}
 FIRST_RELEASE |= {name: getattr(grpo.Settings, name) for name in _PAPERS.split()}
 
 

@@ -66,3 +66,8 @@ def test_without_data_the_example_runs_and_says_so(models, tmp_path):
     assert "built-in example, with the small preset" in output.splitlines()[0]
     assert "they aren't held out" in output and not (tmp_path / "best").exists()
     assert "chelsea.png\n  before" in output and output.endswith(f"Report: {tmp_path / 'report.html'}\n")
+
+
+def test_sigusr1_while_torch_is_imported_asks_to_be_queued_again(tmp_path):
+    (tmp_path / "torch.py").write_text("import signal; signal.raise_signal(signal.SIGUSR1)")
+    finish(start("grpo.py", PYTHONPATH=str(tmp_path)), status=75)

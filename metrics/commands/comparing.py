@@ -1,14 +1,13 @@
 """The `compare` command: results or training runs side by side, as tables, JSON and a report."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tyro
 
-from metrics.commands.settings import training_defaults
 from metrics.metric import Metric
 from metrics.results.arms import arms_table, score_arms
 from metrics.results.compare import compare_results, refuse_shortfalls, table
@@ -32,11 +31,9 @@ class CompareSettings:
     out: Path = Path("runs/compare")  # folder for compare.md, compare.json and report.html
     allow_mismatch: bool = False  # compare despite other judges, data or caption settings, with a warning everywhere
     report_images: int = 50  # images in report.html, for each command
-    skip_bad_rows: bool = False  # changes nothing, as results have no bad rows; for scripts that give it to all
 
 
-def compare(s: CompareSettings, metrics: Sequence[Metric], defaults: Callable[[], dict[str, Any]] = dict) -> None:
-    """`defaults` gives the settings of a training run that records none."""
+def compare(s: CompareSettings, metrics: Sequence[Metric]) -> None:
     results = [read_result(path, metrics) for path in s.results]
     if len(results) < 2:
         raise UserError("Give two or more result folders, the baseline first")
@@ -49,7 +46,7 @@ def compare(s: CompareSettings, metrics: Sequence[Metric], defaults: Callable[[]
         tables.append(table(each))
         if matches := match_lengths(each):
             tables.append(matched_table(each, matches))
-        if arms := score_arms(each, defaults):
+        if arms := score_arms(each):
             by_arm.append(arms_table(each, arms))
         figures[each.metric.name] = {
             "names": [result.name for result in each.results],
@@ -76,7 +73,7 @@ def compare_runs(folders: Sequence[Path], out: Path) -> None:
         raise UserError(f"{out / 'curves.png'} wasn't written by this command; move it, or use another --out")
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise UserError("One run folder is named twice; give each run once")
-    write_run_comparison(out, pool_seeds([read_run(folder, training_defaults()) for folder in folders]))
+    write_run_comparison(out, pool_seeds([read_run(folder) for folder in folders]))
 
 
 def _check_out(out: Path) -> None:

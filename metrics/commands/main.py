@@ -11,7 +11,7 @@ from typing import Any
 from metrics.commands.captioning import CaptionSettings, caption
 from metrics.commands.comparing import CompareSettings, compare, compare_runs
 from metrics.commands.evaluation import evaluate
-from metrics.commands.settings import require_gpu_for_papers_models, training_defaults, training_preset
+from metrics.commands.settings import require_gpu_for_papers_models, training_preset
 from metrics.metric import Metric
 from metrics.results.runs import is_run, read_config, run_of
 from runtime.chat import ChatSettings
@@ -46,7 +46,7 @@ def run_command(metrics: Sequence[Metric]) -> None:
     elif command == "compare":
         gc.disable()  # or a third of the time goes on searching the items, which hold no cycles
         try:
-            compare(s, metrics, training_defaults)
+            compare(s, metrics)
         finally:
             gc.enable()
     else:

@@ -8,7 +8,6 @@ import tyro
 
 from runtime.chat import ChatSettings
 from runtime.errors import UserError
-from runtime.folders import as_recorded
 from runtime.gpus import require_gpu
 from runtime.settings import Checked
 
@@ -71,14 +70,6 @@ def training_preset(name: str) -> "grpo.Settings":
     import grpo  # it loads torch, which most commands don't wait for
 
     return grpo.PRESETS[name]
-
-
-def training_defaults() -> dict[str, Any]:
-    """The experiment of a run that records no setting, as its config.json would hold it."""
-    import grpo
-    import judges
-
-    return as_recorded(grpo.Settings().experiment() | {"judge_prompts": judges.PROMPTS})
 
 
 def require_gpu_for_papers_models(s: ChatSettings, model: str) -> None:

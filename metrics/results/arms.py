@@ -1,10 +1,9 @@
 """Results whose captioners were trained alike but for the seed, pooled, with intervals over seeds and images."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from metrics.items import LENGTH
 from metrics.results.compare import Comparison, difference_cell, figures_cell
@@ -29,9 +28,9 @@ class ArmScores:
     differences: Scores  # from the first arm
 
 
-def score_arms(comparison: Comparison, defaults: Callable[[], dict[str, Any]]) -> list[ArmScores]:
-    """Nothing, unless some results share an arm. `defaults` gives the settings of a run that records none."""
-    arms = _arms(comparison.results, defaults)
+def score_arms(comparison: Comparison) -> list[ArmScores]:
+    """Nothing, unless some results share an arm."""
+    arms = _arms(comparison.results)
     if len(arms) == len(comparison.results) or comparison.shortfalls:
         return []
     first, derived, scored = next(iter(arms.values())), comparison.metric.derived, []
@@ -43,12 +42,12 @@ def score_arms(comparison: Comparison, defaults: Callable[[], dict[str, Any]]) -
     return scored
 
 
-def _arms(results: Sequence[Result], defaults: Callable[[], dict[str, Any]]) -> dict[str, Seeds]:
+def _arms(results: Sequence[Result]) -> dict[str, Seeds]:
     """By name, in the order of their first results."""
     trained = {result.folder: result for result in results if result.run}
     names, seeds = dict[Path, str](), dict[Path, int]()
     if len(trained) > 1:
-        runs = [run_from_config(folder, result.run, defaults()) for folder, result in trained.items()]
+        runs = [run_from_config(folder, result.run) for folder, result in trained.items()]
         for run, result in zip(runs, trained.values(), strict=True):  # these differ only under --allow-mismatch
             run.settings.update({f"captions.{key}": each for key, each in result.captioning.items()})
             run.settings.update({f"scoring.{key}": each for key, each in result.judge.items()})

@@ -12,6 +12,7 @@ from typing import Any
 
 from runtime.errors import UserError
 from runtime.files import read_json, read_lines
+from runtime.migrations import OLD_PROMPTS, OLD_SETTINGS
 
 _LONGEST_VALUE = 36  # characters of a setting in a name
 _MODELS = ("policy", "completeness_judge", "correctness_judge")
@@ -77,17 +78,17 @@ def training_of(model: str) -> dict[str, Any]:
     return record | {"model": Path(os.path.realpath(model)).name}
 
 
-def read_run(folder: Path, defaults: dict[str, Any]) -> TrainingRun:
-    run = run_from_config(folder, read_config(folder), defaults)
+def read_run(folder: Path) -> TrainingRun:
+    run = run_from_config(folder, read_config(folder))
     run.logs.update({name: _by_step(folder / f"{name}.jsonl") for name in ("metrics", "validation")})
     if not run.logs["metrics"]:
         raise UserError(f"{folder} has no step in metrics.jsonl yet, so there is nothing to compare")
     return run
 
 
-def run_from_config(folder: Path, config: dict[str, Any], defaults: dict[str, Any]) -> TrainingRun:
-    """A setting that the run lacks was added since, and its value in `defaults` is what the code did before."""
-    experiment, flags = dict(config["experiment"]), config["settings"]
+def run_from_config(folder: Path, config: dict[str, Any]) -> TrainingRun:
+    experiment, flags = OLD_SETTINGS | config["experiment"], config["settings"]
+    experiment["judge_prompts"] = OLD_PROMPTS | experiment.get("judge_prompts", {})
     contents = experiment.pop("models", {}) | {name: experiment.get(name) for name in ("data", "val_data")}
     experiment |= {name: flags[name] for name in ("data", "val_data", "steps")}
     experiment["epochs"] = None if flags["steps"] else flags["epochs"]
@@ -98,10 +99,9 @@ def run_from_config(folder: Path, config: dict[str, Any], defaults: dict[str, An
     for name in _MODELS:
         if commit := commits.get(flags[name]):
             settings[f"{name}.commit"] = commit
-    for name, value in (defaults | experiment).items():
+    for name, value in experiment.items():
         if isinstance(value, dict):
-            entries = defaults.get(name, {}) | value
-            settings |= {f"{name}.{key}": each for key, each in entries.items() if each != 0}  # a weight of 0 is none
+            settings |= {f"{name}.{key}": each for key, each in value.items() if each != 0}  # a weight of 0 is none
         else:
             settings[name] = value
     return TrainingRun(folder, settings.pop("seed"), settings, contents, {})

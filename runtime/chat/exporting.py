@@ -18,6 +18,7 @@ from runtime.cluster.policy import Policy
 from runtime.engine.models import ModelSpec
 from runtime.errors import UserError
 from runtime.identity import checkpoint_run
+from runtime.migrations import OLD_SETTINGS
 from runtime.progress import waiting
 from runtime.run.checkpoints import checkpoint_step
 from runtime.run.exports import export_model
@@ -44,13 +45,13 @@ def exported(checkpoint: str, scratch: Path) -> Iterator[str]:
 
 
 def _trained_policy(checkpoint: str) -> Policy:
-    (base, commit), s = checkpoint_base(checkpoint), checkpoint_run(checkpoint)["settings"]
+    (base, commit), s = checkpoint_base(checkpoint), OLD_SETTINGS | checkpoint_run(checkpoint)["settings"]
     try:
         weights = load_file(Path(checkpoint, "weights.safetensors"))
     except (OSError, SafetensorError) as error:
         raise UserError(f"{checkpoint}: this checkpoint is damaged ({error}); use another") from error
     spec = ModelSpec(base, s["max_pixels"], revision=commit)
-    policy = Policy(spec, _Alone(), freeze_vision=s["freeze_vision"], lora_rank=s.get("lora_rank", 0))
+    policy = Policy(spec, _Alone(), freeze_vision=s["freeze_vision"], lora_rank=s["lora_rank"])
     trained = policy.trained_parameters()
     if {name: each.shape for name, each in weights.items()} != {name: each.shape for name, each in trained.items()}:
         raise UserError(f"{checkpoint}: these aren't the weights of {base} that its run's config.json says it trained")

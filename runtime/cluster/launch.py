@@ -17,10 +17,10 @@ from typing import NoReturn
 
 import torch
 
+from runtime import WARNED
 from runtime.errors import UserError
 
 RENDEZVOUS = "CCCAPTION_RENDEZVOUS"  # names the file through which the ranks started here find each other
-WARNED = 75  # the exit code after SIGUSR1. It is the usual one for "try again later"
 _EXIT_CODES = {signal.SIGUSR1: WARNED, signal.SIGTERM: 128 + signal.SIGTERM}
 
 has_work_to_save = threading.Event()  # until a rank sets this, SIGTERM ends it at once

@@ -181,6 +181,7 @@ class Run:
                 export_adapter(self.folder / "adapter", policy)
             export_model(self.folder / "final", policy)
             self.cluster.on_main(lambda: write_training_report(self.folder, self._examples()))
+        self.cluster.on_main(self.record.finish)
         self.cluster.print(self.cluster.on_main(lambda: before_and_after(self.folder, self._keeps_best())))
         if best := self._best():
             self.cluster.print(

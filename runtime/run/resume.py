@@ -1,19 +1,20 @@
-"""A run resumes as it began, whatever has become of the presets and prompts. Only what the user chose is compared."""
+"""A run resumes as it began, whatever has become of the presets and prompts. What the user chose must agree with it."""
 
 import dataclasses
 import json
+import sys
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from runtime.cluster.launch import is_first_process
 from runtime.data.prompts import read_prompts
 from runtime.errors import UserError
-from runtime.files import read_lines
 from runtime.folders import as_recorded, read_record, refuse_changes
 from runtime.identity import model_identity
-from runtime.run.checkpoints import checkpoint_step, last_checkpoint
+from runtime.migrations import OLD_PROMPTS, OLD_SETTINGS, finished_step
+from runtime.run.checkpoints import last_checkpoint
 from runtime.settings import RunSettings, flag
 
 RUN_FORMAT = 1
@@ -25,43 +26,52 @@ _S = TypeVar("_S", bound=RunSettings)
 def begun_config(folder: Path) -> dict[str, Any]:
     """The config.json of the run in `folder`, or nothing if it failed before it had anything to lose."""
     config = read_record(folder / "config.json", format=RUN_FORMAT)
-    begun = any((folder / name).exists() for name in ("metrics.jsonl", "contributions.jsonl", "checkpoints", "final"))
-    return config if begun else {}
+    work = ("metrics.jsonl", "contributions.jsonl", "checkpoints", "final/*.safetensors")
+    return config if any(any(folder.glob(pattern)) for pattern in work) else {}
 
 
-def changed_from(presets: Mapping[str, Any], s: Any) -> set[str]:
-    """What a program has chosen: all that differs from its preset, and all that isn't part of the experiment."""
-    preset = vars(presets.get(s.preset, type(s)()))
-    return {name for name, value in vars(s).items() if name not in s.experiment() or preset.get(name) != value}
+def recorded_settings(config: dict[str, Any], kind: type[RunSettings]) -> dict[str, Any]:
+    return as_recorded(vars(kind()) | OLD_SETTINGS) | config["settings"]
 
 
-def resumed_settings(s: _S, chosen: Collection[str]) -> _S:
-    """`s` with the recorded value of each setting that wasn't `chosen`. A chosen change of experiment is refused."""
+def resumed_settings(s: _S, presets: Mapping[str, RunSettings]) -> _S:
+    """For a program, which has chosen all that differs from its preset and all that isn't part of the experiment."""
+    usual = presets.get(s.preset, type(s)()).experiment()
+    chosen = {name: value for name, value in vars(s).items() if name not in usual or usual[name] != value}
+    return held_to_record(taken_over(s, chosen))
+
+
+def taken_over(s: _S, chosen: Mapping[str, Any]) -> _S:
+    """`s` with the values that the run in `s.out` recorded, but for those that are `chosen`."""
     if not (config := begun_config(s.out)):
         return s
-    _refuse_to_restart(s.out, config)
-    # A setting that the run lacks was added since. Its default in the class is what the code did before.
-    then = as_recorded(vars(type(s)())) | config["settings"]
-    now, kept = as_recorded(vars(s)), {*chosen, *_NOT_TAKEN_OVER}
-    if "preset" in chosen and then["preset"] != now["preset"]:
-        kept |= now.keys()
-    if "data" in chosen and then["data"] != now["data"]:  # it has moved
+    then, now, chosen = recorded_settings(config, type(s)), as_recorded(vars(s)), as_recorded(dict(chosen))
+    if chosen.get("preset", then["preset"]) != then["preset"]:  # which chooses every setting
+        return s
+    kept = {*chosen, *_NOT_TAKEN_OVER}
+    if chosen.get("data", then["data"]) != then["data"]:  # it has moved
         kept.add("image_root")
-    if "epochs" in chosen or checkpoint_step(last_checkpoint(s.out)) == then["steps"]:
+    if "epochs" in chosen or finished_step(s.out, config) == then["steps"]:
         kept.add("steps")  # so a short trial goes on into a whole run
-    if now["judge_threshold"] is None:  # the judge's own, which the record holds as a number
-        kept.discard("judge_threshold")
-    # A model is known by its content. For a run that recorded none, that is what its recorded name holds today.
-    models = config["experiment"].get("models") or identities(then)
-    models_now = identities(then | {name: now[name] for name in kept & now.keys()})
-    compared = kept - _NOT_TAKEN_OVER - {name for name in models if models[name] == models_now[name]}
-    refuse_changes(s.out, then, {name: now[name] for name in s.experiment() if name in compared})
-    refuse_changes(s.out, models, models_now, values=False)
-
     taken = {name: then[name] for name in now if name not in kept and then[name] != now[name]}
     _announce(s.out, [f"{flag(name)} {json.dumps(value, ensure_ascii=False)}" for name, value in taken.items()])
     hints = typing.get_type_hints(type(s))
     return dataclasses.replace(s, **{name: restored(value, hints[name]) for name, value in taken.items()})
+
+
+def held_to_record(s: _S) -> _S:
+    """Refuse another experiment than the one in `s.out`. What `s` leaves open is as the run settled it."""
+    if not (config := begun_config(s.out)):
+        return s
+    then = recorded_settings(config, type(s))
+    s = dataclasses.replace(s, **{name: then[name] for name in ["judge_threshold"] if vars(s)[name] is None})
+    now = as_recorded(s.experiment())
+    # A model is known by its content. For a run that recorded none, that is what its recorded name holds today.
+    models, models_now = config["experiment"].get("models") or identities(then), identities(now)
+    free = _NOT_TAKEN_OVER | {name for name in models if models[name] == models_now[name]}
+    refuse_changes(s.out, then, {name: value for name, value in now.items() if name not in free})
+    refuse_changes(s.out, models, models_now, values=False)
+    return s
 
 
 def identities(settings: dict[str, Any]) -> dict[str, str]:
@@ -74,23 +84,12 @@ def refuse_custom_judges(path: Path, config: dict[str, Any]) -> None:
         raise UserError(f"{path}: a program trained this run with its own judges, {names}; run that program again")
 
 
-def _refuse_to_restart(folder: Path, config: dict[str, Any]) -> None:
-    """Without a checkpoint a run starts again, which is right only if it was stopped before its first."""
-    steps = len(read_lines(folder / "metrics.jsonl"))
-    if not last_checkpoint(folder) and (steps > config["settings"]["save_every"] or (folder / "final").exists()):
-        raise UserError(
-            f"{folder} holds a run that took {steps:,} steps, but its checkpoints are gone, and starting again would "
-            "overwrite its logs and models. Restore checkpoints/ to resume it, or use another --out. To train a "
-            "finished model further, give its final/ folder as --policy with another --out."
-        )
-
-
 def resumed_prompts(folder: Path, file: Path | None, defaults: dict[str, str]) -> dict[str, str]:
     """The prompts that the run in `folder` recorded, which the user's `file` must agree with. A new run reads them."""
     now = read_prompts(file, defaults)
     if not (config := begun_config(folder)):
         return now
-    then = defaults | config["experiment"]["judge_prompts"]
+    then = defaults | OLD_PROMPTS | config["experiment"]["judge_prompts"]
     refuse_changes(folder, {"judge_prompts": then}, {"judge_prompts": read_prompts(file, then)}, values=False)
     _announce(folder, [f"the prompt '{name}'" for name in now if now[name] != then[name]])
     return then
@@ -104,11 +103,11 @@ def resume_hint(folder: Path) -> str:
 
 def _announce(folder: Path, taken: list[str]) -> None:
     if taken and is_first_process():
-        print(f"Taken over from {folder / 'config.json'}: {', '.join(taken)}", flush=True)
+        print(f"Taken over from {folder / 'config.json'}: {', '.join(taken)}", file=sys.stderr)
 
 
 def restored(value: Any, hint: Any) -> Any:
     """A setting's value from JSON or TOML, which have no paths or tuples."""
-    if value is not None and Path in (hint, *typing.get_args(hint)):
-        return Path(value)
-    return tuple(value) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return tuple(value)
+    return Path(value) if value is not None and Path in (hint, *typing.get_args(hint)) else value

@@ -110,7 +110,7 @@ def test_a_run_of_the_second_release_resumes_to_its_result(name):
     else:
         assert_kept(read("lora/metrics.jsonl"), metrics, "metrics.jsonl", tolerance=1e-3)
         assert_has_the_weights(Path("lora"), "lora-finished.safetensors")
-    assert read_run(Path(name), {}).settings["revision"] == 0  # so `compare` doesn't pool it with new runs
+    assert read_run(Path(name)).settings["revision"] == 0  # so `compare` doesn't pool it with new runs
     # A second resume still has the run's own images, and nothing more to say.
     assert "earlier release" not in run(f"grpo --out {name} --steps 5")
     assert {line["image"] for line in read(f"{name}/rollouts.jsonl")} == {line["image"] for line in rollouts}

@@ -185,7 +185,7 @@ def test_bad_rows_are_named_or_else_left_out_and_counted(tmp_path):
     result = summary(tmp_path / "out")
     assert (result["accuracy"], result["counts"]["accuracy"]) == (0.5, 2)
     assert result["left_out"] == {"bad rows": 2, "bad rows of captions": 1, "captions of unknown images": 1}
-    run("compare", tmp_path / "out", tmp_path / "out", "--out", tmp_path / "both", "--skip-bad-rows")
+    run("compare", tmp_path / "out", tmp_path / "out", "--out", tmp_path / "both")
     assert "left out 2 bad rows" in (tmp_path / "both" / "compare.md").read_text()
 
 

@@ -14,7 +14,7 @@ from runtime.folders import as_recorded
 from tests.evaluation import refusal, run, write
 from tests.helpers import ROOT
 
-DEFAULTS = as_recorded(grpo.Settings().experiment() | {"judge_prompts": PROMPTS})
+DEFAULTS = as_recorded(grpo.Settings().experiment() | {"judge_prompts": PROMPTS, "judge_threshold": 0.5})
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def compared(tmp_path, monkeypatch):
 
 
 def names(*folders):
-    return {arm.name: len(arm.runs) for arm in pool_seeds([read_run(each, DEFAULTS) for each in folders])}
+    return {arm.name: len(arm.runs) for arm in pool_seeds([read_run(each) for each in folders])}
 
 
 def test_seeds_are_pooled_and_differences_are_paired(trained, compared):
@@ -68,10 +68,10 @@ def test_seeds_are_pooled_and_differences_are_paired(trained, compared):
 
 
 def test_names_hold_only_what_differs(trained):
-    assert names(trained("a", lacks=["beta", "judge_prompts"]), trained("b", seed=1, out="elsewhere")) == {
+    assert names(trained("a", lacks=["lora_rank", "judge_threshold"]), trained("b", seed=1, out="elsewhere")) == {
         "all runs": 2
     }
-    assert list(names(trained("a", lacks=["beta"]), trained("b", beta=0, steps=5))) == [
+    assert list(names(trained("a"), trained("b", beta=0, steps=5))) == [
         "beta=0.01, epochs=20, steps=none",
         "beta=0, epochs=none, steps=5",
     ]

@@ -31,7 +31,7 @@ def result(values, seed=None, alpha=1, **fields):
 
 
 def arms(*results, **options):
-    return score_arms(comparison(results, **options), dict)
+    return score_arms(comparison(results, **options))
 
 
 def width(estimate):

@@ -132,7 +132,7 @@ def test_a_large_gap_needs_force_each_time(s, monkeypatch, capsys):
     assert holds_no_model(s)
     grpo.train(replace(s, force=True))
     assert "--engine transformers. Going on, because of --force" in capsys.readouterr().err
-    assert not grpo.resumed_settings(replace(s, force=False), chosen=()).force
+    assert not grpo.resumed_settings(replace(s, force=False), grpo.PRESETS).force
     assert not read_command_line(grpo._defaults, "", ["--config", str(s.out / "config.json")])[0].force
 
 

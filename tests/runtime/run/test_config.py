@@ -8,16 +8,19 @@ from pathlib import Path
 
 import pytest
 
+import cccaption
 import grpo
 from judges import PROMPTS, Judges
 from runtime.errors import UserError
+from runtime.migrations import OLD_PROMPTS, OLD_SETTINGS
 from runtime.run.config import read_command_line
-from runtime.settings import flag
+from runtime.settings import cli, flag
 from tests.helpers import LetterJudge, final_weights, finish, same_weights, start
+from tests.release.commands import RECORDED
 
 
 def read(*words):
-    return read_command_line(grpo._defaults, "", list(map(str, words)))
+    return read_command_line(grpo._defaults, "", list(map(str, words)), resumes=True)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -52,6 +55,30 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, text, message):
         read("--config", file)
 
 
+def test_a_second_weights_or_config_adds_to_the_first(tmp_path):
+    (first := tmp_path / "first.toml").write_text("lr = 1\nbeta = 2\nweights = {a = 1}")
+    (second := tmp_path / "second.toml").write_text("beta = 3\nweights = {b = 2}")
+    weights = "--weights", "mine", "-1e-3", "--seed", 4, "--weights", "form", 0.5
+    s, _ = read("--config", first, *weights, f"--config={second}")
+    assert (s.lr, s.beta, s.seed, s.weights) == (1, 3, 4, {"a": 1, "b": 2, "mine": -1e-3, "form": 0.5})
+
+
+def test_a_tilde_is_the_home_folder_in_a_file_and_in_any_commands_flags(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "home.toml").write_text('data = "~/sets/train.jsonl"\nout = "~/runs/trial"')
+    s, _ = read("--config=~/home.toml", "--policy", "~/model", "--prompt", "~5 words")
+    assert (s.data, s.out) == (tmp_path / "sets/train.jsonl", tmp_path / "runs/trial")
+    assert (s.policy, s.prompt) == (str(tmp_path / "model"), "~5 words")
+    built = cli(cccaption.Settings, ["~/photos", "--out=~/a=b", "--exclude", "~/x", "--exclude", "y"])
+    assert (built.photos, built.out) == (tmp_path / "photos", tmp_path / "a=b")
+    assert built.exclude == (tmp_path / "x", Path("y"))
+
+
+def test_a_plan_in_a_file_is_as_the_flag(tmp_path):
+    (file := tmp_path / "plan.toml").write_text('plan = "8x80"')
+    assert read("--config", file) == read("--plan", "8x80") == (replace(grpo.PRESETS["paper"], plan="8x80"), {"plan"})
+
+
 def test_typed_epochs_override_the_files_steps(tmp_path):
     (file := tmp_path / "run.toml").write_text("steps = 4\nepochs = 2")
     flags = [], ["--epochs", 3], ["--epochs", 3, "--steps", 5]
@@ -78,21 +105,22 @@ def test_a_run_is_repeated_from_its_record_without_its_prompt_file(settings, tmp
     assert recorded == PROMPTS | {"score": "True? {sub_caption}", "score_reply": "Grade"}
 
 
-def test_a_setting_that_an_older_record_lacks_has_the_behaviour_of_that_time(tmp_path, monkeypatch):
-    monkeypatch.setitem(grpo.PRESETS, "small", replace(grpo.PRESETS["small"], normalise_terms=True))
+def test_a_setting_that_a_record_lacks_has_its_old_value_and_every_later_one_has_such_a_value(tmp_path):
     (file := tmp_path / "config.json").write_text(json.dumps({"format": 1, "settings": {"preset": "small"}}))
-    assert not read("--config", file)[0].normalise_terms
+    s, _ = read("--config", file, "--out", tmp_path / "again")
+    assert (s.weights, s.sub_captions, s.judge_threshold) == ({}, "sentences", 0.5)
+    oldest = json.loads((RECORDED / "files/run/config.json").read_text())["experiment"]
+    assert s.experiment().keys() - oldest.keys() - OLD_SETTINGS.keys() == set()
+    assert PROMPTS.keys() - oldest["judge_prompts"].keys() - OLD_PROMPTS.keys() == set()
 
 
-def test_help_shows_every_flag_in_groups_with_the_first_few_first(capsys, monkeypatch):
+def test_help_shows_every_flag_with_the_presets_defaults(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     with pytest.raises(SystemExit) as stop:
         read("--preset", "small", "--help")
     text = capsys.readouterr().out
     assert stop.value.code == 0 and "SmolVLM-256M" in text and "G, captions for each image" in text
     assert [each.name for each in dataclasses.fields(grpo.Settings) if f" {flag(each.name)}" not in text] == []
-    places = [text.index(each) for each in ("start here", " --data ", " --config", "reward options", " --alpha")]
-    assert places == sorted(places)
 
 
 @pytest.mark.slow

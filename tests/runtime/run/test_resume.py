@@ -21,6 +21,7 @@ def runs(models, data, held_out, tmp_path_factory):
     s = tiny_settings(models, data, root / "whole", steps=3, save_every=1, keep_checkpoints=3, val_data=held_out)
     grpo.train(s := replace(s, judge_prompts=prompts, sampler_start="uniform"))
     stopped = shutil.copytree(s.out, root / "stopped", ignore=shutil.ignore_patterns("final", "step-00000[23]"))
+    edit_config(replace(s, out=stopped), lambda config: config.pop("finished"))
     return s, stopped
 
 
@@ -52,7 +53,7 @@ def edit_config(s, change):
 def test_what_isnt_typed_is_taken_over_and_named(s, runs, command, capsys):
     command("--out", s.out)
     assert ends_as_it_would_have(s, runs) and len(read_lines(s.out / "validation.jsonl")) == 2
-    printed = capsys.readouterr().out
+    printed = capsys.readouterr().err
     assert all(each in printed for each in ("--lr 0.001", "--steps 3", '--preset "paper"', "the prompt 'score'"))
 
 
@@ -63,7 +64,7 @@ def test_a_changed_preset_or_prompt_leaves_a_run_as_it_began(s, runs, command, m
     monkeypatch.setitem(judges.PROMPTS, "new", "A prompt that the run never had")
     command(*flags(s)) if way == "command" else grpo.train(replace(s, beta=0.5))
     assert ends_as_it_would_have(s, runs)
-    printed = capsys.readouterr().out
+    printed = capsys.readouterr().err
     assert printed.count("--beta 0.01") == 1 and "the prompt 'letter'" in printed and "'new'" not in printed
 
 
@@ -88,16 +89,50 @@ def test_a_typed_file_must_agree_with_the_recorded_prompts(s, command, tmp_path)
 
 
 def test_a_setting_that_the_run_lacks_takes_the_releases_behaviour(s, runs, command, monkeypatch):
-    edit_config(s, lambda config: [config[part].pop("shuffle_rewards") for part in ("settings", "experiment")])
-    with pytest.raises(SystemExit, match="--shuffle-rewards: was False, now True"):
-        command(*flags(s), "--shuffle-rewards")
-    monkeypatch.setitem(grpo.PRESETS, "paper", replace(grpo.PRESETS["paper"], shuffle_rewards=True))
+    edit_config(s, lambda config: [config[part].pop("normalise_terms") for part in ("settings", "experiment")])
+    with pytest.raises(SystemExit, match="--normalise-terms: was False, now True"):
+        command(*flags(s), "--normalise-terms")
+    monkeypatch.setitem(grpo.PRESETS, "paper", replace(grpo.PRESETS["paper"], normalise_terms=True))
     command(*flags(s))
     assert ends_as_it_would_have(s, runs)
 
 
-@pytest.mark.parametrize(("recorded", "words"), [({"steps": 1, "epochs": 1}, []), ({}, ["--epochs", 1])])
-def test_epochs_decide_if_they_are_typed_or_the_recorded_steps_are_done(s, command, recorded, words):
-    edit_config(s, lambda config: config["settings"].update(recorded))
-    command("--out", s.out, *words)
-    assert [line["step"] for line in read_lines(s.out / "metrics.jsonl")] == [1, 2]
+def steps(s):
+    return [line["step"] for line in read_lines(s.out / "metrics.jsonl")]
+
+
+def test_typed_epochs_decide(s, command):
+    command("--out", s.out, "--epochs", 1)
+    assert steps(s) == [1, 2]
+
+
+def test_a_run_keeps_to_its_steps_until_the_last_is_exported(s, runs, command, monkeypatch):
+    edit_config(s, lambda config: config["settings"].update(steps=1, epochs=2))
+    command("--out", s.out)  # as after a kill in the export
+    assert steps(s) == [1] and final_weights(s.out)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("runtime.run.folder.export_model", lambda *_, **__: 1 / 0)
+        command("--out", s.out, "--steps", 3, "--val-every", 9)
+    command("--out", s.out)  # final/ is there, but it is step 1's
+    assert steps(s) == [1, 2, 3] and ends_as_it_would_have(s, runs)
+    command("--out", s.out)
+    assert steps(s) == [1, 2, 3, 4]
+
+
+def test_check_plan_and_config_mean_the_run_that_is_named(s, command, capsys, monkeypatch):
+    command("--out", s.out, "--check")
+    assert json.loads(capsys.readouterr().out)["images"] == 5
+    monkeypatch.setattr(grpo, "plan_cards", lambda s, *_: (s.policy, s.group_size, s.plan))
+    command("--out", s.out, "--plan", "8x80")
+    assert capsys.readouterr().out == f"{(s.policy, 3, '8x80')}\n"
+    with pytest.raises(SystemExit, match="--group-size: was 3, now 4"):
+        command("--out", s.out, "--plan", "8x80", "--group-size", 4)
+
+    monkeypatch.setattr(grpo, "train", lambda s: print(s.out, s.weights))
+    command("--config", s.out / "config.json")  # which names the folder that the run was copied from
+    assert capsys.readouterr().out == f"{s.out} {{}}\n"
+    with pytest.raises(SystemExit, match="add --out"):
+        command("--config", shutil.copy(s.out / "config.json", s.out.parent))
+    edit_config(s, lambda config: config["settings"].update(weights={"mine": 1, "other": 2}))
+    command("--out", s.out, "--weights", "mine", 1)
+    assert capsys.readouterr().out == f"{s.out} {{'mine': 1.0, 'other': 2}}\n"

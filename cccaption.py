@@ -19,6 +19,7 @@ import tyro
 
 from judges import PROMPTS
 from metrics.benchmarks.reading import read_benchmarks
+from metrics.results.unscored import MOST_UNSCORED
 from runtime.builder.interviews import INTERVIEW_PROMPTS, cloze_ask, hold_interviews
 from runtime.builder.photos import Selection, fingerprint_benchmark, select_photos
 from runtime.builder.quizzes import IMAGES_AT_ONCE, QUIZ_PROMPT, Order, write_quizzes
@@ -26,7 +27,7 @@ from runtime.builder.writer import Labelled, TrainingSetWriter
 from runtime.chat import ChatSettings
 from runtime.chat.asks import Ask, Reply
 from runtime.chat.embeddings import Embed, load_embedder
-from runtime.chat.endpoint import split_endpoint
+from runtime.chat.endpoint import RESUMES, split_endpoint
 from runtime.chat.models import ChatModels
 from runtime.chat.weights import model_config
 from runtime.chat.workers import plan_workers
@@ -318,6 +319,9 @@ def build_training_set(s: Settings) -> None:
             queries = [(candidate.query, candidate.generator) for candidate in each.best]
             labelled.append(Labelled(each.image, queries, each.best_diversity))
         writer.write(labelled, selection, builder.outcomes, s.min_diversity, vars(s))
+    for model, share in models.missing_shares().items():
+        if share > MOST_UNSCORED:
+            raise UserError(f"{s.out} is incomplete, since {share:.1%} of {model}'s replies are missing. {RESUMES}")
 
 
 def main() -> None:

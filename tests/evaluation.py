@@ -121,11 +121,12 @@ class Scripted(Backend):
 
 
 class Body(dict):
-    """The whole of an endpoint's answer, with its status."""
+    """The whole of an endpoint's answer, with its status. `raw` is sent in place of its fields."""
 
-    def __init__(self, status=200, **fields):
+    def __init__(self, status=200, raw=None, headers=None, **fields):
         super().__init__(fields)
-        self.status = status
+        self.status, self.raw = status, raw
+        self.headers = {"Retry-After-Ms": "1"} if headers is None else headers
 
 
 def completion(content, finish_reason="stop", reasoning_tokens=0, **message):
@@ -174,9 +175,10 @@ class _Handler(BaseHTTPRequestHandler):
             reply = completion(json.dumps(reply) if isinstance(reply, dict) else reply)
         self.send_response(reply.status)
         self.send_header("Content-Type", "application/json")
-        self.send_header("Retry-After-Ms", "1")
+        for header in reply.headers.items():
+            self.send_header(*header)
         self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
+        self.wfile.write((json.dumps(reply) if reply.raw is None else reply.raw).encode())
 
     def log_message(self, *_):
         pass

@@ -16,7 +16,7 @@ from metrics.commands.settings import DataSettings
 from metrics.results.runs import training_of
 from metrics.results.unscored import MOST_UNSCORED
 from runtime.chat import ChatSettings
-from runtime.chat.asks import Ask
+from runtime.chat.asks import Ask, Reply
 from runtime.chat.journal import read_journal
 from runtime.chat.models import ChatModels
 from runtime.data.repeats import repeats_itself
@@ -80,6 +80,14 @@ def caption(s: CaptionSettings) -> None:
             for each, sample in jobs
         ]
         replies = models.ask(s.model, asks, "Captioning")
+        _write_captions(s, jobs, replies, incomplete)
+        for reason, count in left_out.items():
+            print(f"Left out {count:,} {reason}.")
+
+
+def _write_captions(
+    s: CaptionSettings, jobs: list[tuple[Reference, int]], replies: list[Reply], incomplete: Path
+) -> None:
     rows, warnings = [], []
     asked = {name: getattr(s, name) for name in CAPTIONING}
     for (each, sample), reply in zip(jobs, replies, strict=True):
@@ -104,8 +112,6 @@ def caption(s: CaptionSettings) -> None:
         )
     write_lines(s.out, rows)
     incomplete.unlink(missing_ok=True)
-    for reason, count in left_out.items():
-        print(f"Left out {count:,} {reason}.")
     print(f"{len(rows):,} captions in {s.out}; {sum(each.truncated for each in replies):,} reached --max-new-tokens.")
     print(f"{sum(repeats_itself(each.text) for each in replies) / len(rows):.1%} of them repeat themselves.")
 

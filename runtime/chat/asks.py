@@ -14,6 +14,8 @@ from runtime.errors import import_extra
 from runtime.settings import Checked
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+_LEAD_IN = re.compile(r"^(answer|option)\b[*:\s]+")
+_DECORATION = "*_`\"'()[] \n"
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class ChatSettings(Checked):
     context: int = 16384  # tokens of a prompt and its reply; a prompt that doesn't fit counts as unparsed
     max_pixels: int = 1024**2  # larger images are shrunk
     concurrency: int = 8  # requests in flight to an endpoint
-    retries: int = 5  # of a request that met a rate limit, a server error or a lost connection
+    retries: int = 5  # of a request that failed; a rate limit is waited out for as many minutes
     api_key_variable: str = ""  # holds the key of an endpoint that isn't OpenAI; for several, URL=VARIABLE,URL=VARIABLE
     constrain: bool = True  # hold replies to their JSON schema while decoding; they are validated either way
     reasoning_tokens: int = field(default=0, kw_only=True)  # added to each reply's limit, for an endpoint that reasons
@@ -83,7 +85,7 @@ class Backend(ABC):
         replies = dict(zip(weighed, self._choose([asks[i] for i in weighed]), strict=True)) if weighed else {}
         if written := [i for i in range(len(asks)) if i not in replies]:
             texts = self._write([asks[i] for i in written])
-            replies |= {i: _checked(reply, asks[i].schema) for i, reply in zip(written, texts, strict=True)}
+            replies |= {i: parse_reply(asks[i], reply) for i, reply in zip(written, texts, strict=True)}
         return [replies[i] for i in range(len(asks))]
 
     def _choose(self, asks: list[Ask]) -> list[Reply]:
@@ -98,15 +100,7 @@ class Backend(ABC):
             )
             for ask in asks
         ]
-        replies = []
-        for form, raw in zip(forms, self._write(forms), strict=True):
-            bare = raw.text.rstrip(".") in form.choices
-            reply = Reply(raw.text, {"answer": raw.text.rstrip(".")}) if bare else _checked(raw, form.schema)
-            if not reply.problem:
-                chosen = form.choices.index(reply.value["answer"])
-                reply = Reply(reply.text, [float(i == chosen) for i in range(len(form.choices))])
-            replies.append(reply)
-        return replies
+        return list(map(parse_reply, asks, self._write(forms)))
 
     @abstractmethod
     def _write(self, asks: list[Ask]) -> list[Reply]:
@@ -126,6 +120,24 @@ def regroup(flat: Iterable[Any], groups: Iterable[Sequence[Any]]) -> list[list[A
     """Cut `flat` into lists as long as the `groups` that it was made from."""
     values = iter(flat)
     return [[next(values) for _ in group] for group in groups]
+
+
+def parse_reply(ask: Ask, reply: Reply) -> Reply:
+    """The reply with the value that its text gives, or with the problem."""
+    if reply.problem or not ask.choices:
+        return _checked(reply, ask.schema)
+    as_json = _checked(reply, object_schema(answer={"type": "string"}))
+    said = reply.text if as_json.problem else as_json.value["answer"]
+    meant = {said} if said in ask.choices else {each for each in ask.choices if _bare(each) == _bare(said)}
+    if len(meant) != 1:
+        return dataclasses.replace(reply, problem=as_json.problem or "the reply doesn't follow the schema")
+    chosen = ask.choices.index(meant.pop())
+    return Reply(reply.text, [float(i == chosen) for i in range(len(ask.choices))])
+
+
+def _bare(text: str) -> str:
+    """B, (B), **B.** and Answer: b are one choice."""
+    return _LEAD_IN.sub("", text.lower().strip(_DECORATION)).lstrip(_DECORATION).rstrip(_DECORATION + ".")
 
 
 def _checked(reply: Reply, schema: dict[str, Any] | None) -> Reply:

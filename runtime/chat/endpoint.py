@@ -1,29 +1,44 @@
-"""A model behind an OpenAI-compatible endpoint, named NAME@URL."""
+"""A model behind an OpenAI-compatible endpoint, named NAME@URL.
+
+Servers differ in the fields that they take. A request starts in the form that most of them know. If a refusal names one
+of its fields, or the reply ignores one, it is sent again without that. The form that gets a reply serves from then on.
+"""
 
 import base64
-import dataclasses
 import io
+import itertools
 import os
 import re
-import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from runtime.chat.asks import Ask, Backend, ChatSettings, Reply
 from runtime.chat.keys import gets_openai_variables, named_key, origin
 from runtime.data.images import fit_image, load_image
-from runtime.errors import UserError, import_extra
+from runtime.errors import UserError, import_extra, warn
 
-REFUSED = "the endpoint refused the request"
+REFUSED, NO_REPLY = "the endpoint refused the request", "the endpoint gave no reply"
+RESUMES = "Replies so far are saved, and the same command goes on from them"
 
 _TIMEOUT_SECONDS = 300
-_FIRST_DELAY, _LONGEST_DELAY = 0.5, 8  # seconds between tries, as the client has them
+_FIRST_DELAY, _LONGEST_DELAY = 0.5, 30  # seconds between tries
 _NO_KEY = "none"  # the client insists on one
 _SECRET_HEADER = re.compile(r"^[^:\n]*(?:auth|key|token|secret)[^:\n]*:.*?(\S+)\s*$", re.IGNORECASE | re.MULTILINE)
-_REASONING = re.compile(r"^<think>.*?(</think>|$)", re.DOTALL)
-_REFUSED_REQUEST = (400, 413, 422)  # about this prompt, such as its length, whereas other codes are about all prompts
+_REASONING = re.compile(r"""<think>.*?(</think>|$)|((?!<think>).)*?(?<!["'`])</think>""", re.DOTALL)
+_OUTPUT_LIMIT = re.compile(r"output limit|higher max_")  # in a refusal
+_STOPPED, _CUT = ("stop", "eos", "eos_token", "end_turn", "stop_sequence"), ("length", "max_tokens", "model_length")
+_MALFORMED = (400, 413, 422)  # these and 403 may be about one prompt, whereas other codes are about all
+_PASSING = (408, 409, 429)  # and all from 500
+
+
+class _Answer(NamedTuple):
+    text: str
+    truncated: bool
+    has_reasoned: bool
+    refusal: str  # a filter's reason
+    tokens: int  # 0 if the server doesn't say
 
 
 def split_endpoint(name: str) -> tuple[str, str] | None:
@@ -45,17 +60,17 @@ def split_endpoint(name: str) -> tuple[str, str] | None:
 
 
 def without_reasoning(text: str) -> str:
-    """Some servers leave a model's reasoning at the start of its reply."""
-    return _REASONING.sub("", text).strip()
+    """Some servers leave it at the start of the reply. If the template opened it, there is only its closing tag."""
+    return text[found.end() :].strip() if (found := _REASONING.match(text)) else text
 
 
 class EndpointBackend(Backend):
-    """Several threads may use it at once. The client retries with a growing delay, and obeys Retry-After."""
+    """Several threads may use it at once."""
 
     def __init__(self, model: str, url: str, settings: ChatSettings) -> None:
         self._openai = import_extra("openai")
         self._model, self._url, self._settings = model, url, settings
-        self._takes_temperature = True
+        self._left_out = frozenset[str]()  # fields; without max_tokens, the limit goes by its other name
         self._named_key = named_key(settings, f"{model}@{url}")
         # The client reads OPENAI_* variables as it is made, and would send them to any server.
         foreign = [] if gets_openai_variables(url) else [name for name in os.environ if name.startswith("OPENAI_")]
@@ -68,7 +83,7 @@ class EndpointBackend(Backend):
             self._client = self._openai.OpenAI(
                 base_url=url,
                 api_key=key or _NO_KEY,
-                max_retries=settings.retries,
+                max_retries=0,
                 timeout=_TIMEOUT_SECONDS,
                 http_client=self._openai.DefaultHttpxClient(event_hooks={"request": [self._before_sending]}),
             )
@@ -95,59 +110,97 @@ class EndpointBackend(Backend):
         if ask.image:
             picture = {"type": "image_url", "image_url": {"url": self._data_url(ask.image)}}
             content = [picture, {"type": "text", "text": ask.text}]
-        request = {
-            "model": self._model,
-            "messages": [{"role": "user", "content": content}],
-            "max_completion_tokens": ask.max_new_tokens + self._settings.reasoning_tokens,
-            "seed": ask.seed % 2**31,
-        }
+        fields = {"model": self._model, "messages": [{"role": "user", "content": content}]}
         if ask.schema and self._settings.constrain:
             shape = {"name": "reply", "strict": True, "schema": ask.schema}
-            request["response_format"] = {"type": "json_schema", "json_schema": shape}
+            fields["response_format"] = {"type": "json_schema", "json_schema": shape}
+        limit, left_out = ask.max_new_tokens + self._settings.reasoning_tokens, self._left_out
+        while True:
+            optional = {"max_tokens": limit, "seed": ask.seed % 2**31, "temperature": ask.temperature}
+            optional = {name: value for name, value in optional.items() if name not in left_out}
+            renamed = {"max_completion_tokens": limit} if "max_tokens" in left_out else {}
+            status, body = self._send(fields | optional | renamed)
+            if status == 200 and (answer := _read(body)):
+                # The count may hold an end token, or reasoning that some servers don't hold to the limit.
+                if answer.tokens <= limit + 1 or answer.has_reasoned or ask.schema:
+                    return self._reply(answer, left_out)
+                problem, suspects = f"the endpoint ignores the token limit ({answer.tokens} for {limit})", "max_tokens"
+            else:
+                problem, suspects = self._problem(status, body), str(body).lower() if status in _MALFORMED else ""
+            if not (named := [name for name in optional if re.search(rf"\b{name}\b", suspects)]):
+                return Reply(problem=problem, final=False)
+            left_out |= {named[0]}
+
+    def _send(self, request: dict[str, Any]) -> tuple[int, Any]:
+        """The status and the body of a 200 or of a refusal. What may pass is tried again, and the rest is an error."""
+        s, waited = self._settings, 0.0
+        for tries in itertools.count():
+            status, body, asked_delay = self._post(request)
+            if status in (*_MALFORMED, 403) or (status == 200 and _read(body)):
+                return status, body
+            delay = min(_FIRST_DELAY * 2 ** min(tries, 10), _LONGEST_DELAY)
+            delay = max(asked_delay, delay) if status == 429 else asked_delay or delay
+            may_pass = status in (0, 200, *_PASSING) or status >= 500
+            if not may_pass or waited + delay > 60 * s.retries or (tries >= s.retries and status != 429):
+                break
+            if delay >= _LONGEST_DELAY:
+                warn(f"waiting {delay:.0f} seconds for {self._model} ({self._reason(status, body)})")
+            time.sleep(delay)
+            waited += delay
+        if status == 200:
+            return status, body
+        key = "the key" if self._keys else f"whether it needs a key ({s.FLAG_PREFIX}api-key-variable)"
+        remedy = f"Check the URL, which mostly ends in /v1, the model's name and {key}"
+        if status and may_pass:
+            remedy = f"Try later, or with more {s.FLAG_PREFIX}retries or a lower {s.FLAG_PREFIX}concurrency"
+        raise UserError(f"{self._model}@{self._url} failed ({self._reason(status, body)}). {remedy}. {RESUMES}")
+
+    def _post(self, request: dict[str, Any]) -> tuple[int, Any, float]:
+        """The status, or 0 with no connection; the body; and the seconds that the server asks us to wait."""
         try:
-            for tries in range(self._settings.retries + 1):  # to the client, a gateway's failure with a 200 is none
-                time.sleep(min(_FIRST_DELAY * (2**tries // 2), _LONGEST_DELAY))
-                response = self._send(request, ask.temperature)
-                if not (failure := _failure(response)):
-                    return dataclasses.replace(self._read(response), own_temperature=not self._takes_temperature)
-            return Reply(problem=f"the endpoint gave no reply ({self._clean(str(failure))[:300]})", final=False)
-        except self._openai.APIError as error:
-            cause = self._clean(str(error))[:300]
-            if getattr(error, "status_code", None) in _REFUSED_REQUEST:
-                return Reply(problem=f"{REFUSED} ({cause})", final=False)
-            key = "the key" if self._keys else f"whether it needs a key ({self._settings.FLAG_PREFIX}api-key-variable)"
-            raise UserError(
-                f"{self._model}@{self._url} failed ({cause}). Check the URL, the model's name and {key}. "
-                "Replies so far are saved, and the same command goes on from them"
-            ) from None
-        except (AttributeError, LookupError, TypeError, ValueError):
-            raise UserError(f"{self._url} doesn't answer as a chat endpoint; most such URLs end in /v1") from None
+            response = self._client.chat.completions.with_raw_response.create(**request).http_response
+        except self._openai.APIStatusError as error:
+            response = error.response
+        except self._openai.APIConnectionError as error:
+            return 0, f"{error} {error.__cause__}", 0
+        delay = 0.0
+        for header, unit in (("Retry-After", 1), ("Retry-After-Ms", 0.001)):
+            if re.fullmatch(r"[0-9]+(\.[0-9]*)?", value := response.headers.get(header, "")):
+                delay = float(value) * unit
+        try:
+            return response.status_code, response.json(), delay
+        except ValueError:
+            return response.status_code, response.text, delay
 
-    def _send(self, request: dict[str, Any], temperature: float) -> Any:
-        """An error may only quote the word, so the temperature is given up for good only once that has helped."""
-        if self._takes_temperature:
-            try:
-                return self._client.chat.completions.create(**request, temperature=temperature)
-            except self._openai.APIStatusError as error:
-                if error.status_code not in _REFUSED_REQUEST or "temperature" not in f"{error.param} {error}".lower():
-                    raise
-        response = self._client.chat.completions.create(**request)
-        if self._takes_temperature:
-            self._takes_temperature = False
-            print(f"\nwarning: {self._model} refuses temperature {temperature}, and uses its own", file=sys.stderr)
-        return response
+    def _reply(self, answer: _Answer, left_out: frozenset[str]) -> Reply:
+        """A refusal may only quote a field's name, so that is left out for good only now that it has helped."""
+        new, self._left_out = left_out - self._left_out, self._left_out | left_out
+        for name in sorted(new - {"max_tokens"}):
+            warn(f"{self._model} refuses {name}, and uses its own")
+        if answer.refusal:
+            return Reply(problem=f"the endpoint filtered the reply ({self._reason(0, answer.refusal)})", final=False)
+        written = self._clean(answer.text)
+        text = without_reasoning(written)
+        if answer.truncated and (answer.has_reasoned or text != written or not text):
+            return Reply(problem=self._used_up(), final=False)
+        if not text:
+            return Reply(problem="the endpoint gave no text", final=False)
+        return Reply(text, truncated=answer.truncated, own_temperature="temperature" in left_out)
 
-    def _read(self, response: Any) -> Reply:
-        choice = response.choices[0]
-        if choice.finish_reason == "content_filter" or getattr(choice.message, "refusal", None):
-            return Reply(problem="the endpoint filtered the reply", final=False)
-        whole = self._clean(getattr(choice.message, "content", None) or "")
-        text, truncated = without_reasoning(whole), choice.finish_reason == "length"
-        if truncated and (not text or text != whole or _has_reasoned(response)):
-            flag = f"{self._settings.FLAG_PREFIX}reasoning-tokens"
-            more = max(4096, 2 * self._settings.reasoning_tokens)
-            return Reply(problem=f"reasoning used up the reply's tokens; try {flag} {more}", final=False)
-        return Reply(text, truncated=truncated) if text else Reply(problem="the endpoint gave no text", final=False)
+    def _problem(self, status: int, body: Any) -> str:
+        kind = {200: NO_REPLY, 403: f"{REFUSED}, which counts as filtered"}.get(status, REFUSED)
+        if status == 400 and _OUTPUT_LIMIT.search(str(body)):
+            kind = self._used_up()
+        return f"{kind} ({self._reason(status, body)})"
+
+    def _used_up(self) -> str:
+        s = self._settings
+        more = max(4096, 2 * s.reasoning_tokens)
+        return f"reasoning used up the reply's tokens; try {s.FLAG_PREFIX}reasoning-tokens {more}"
+
+    def _reason(self, status: int, body: Any) -> str:
+        """The server's own words, in whatever shape it gave them."""
+        return (f"{status}: " if status else "") + self._clean(repr(body))[:500]
 
     def _clean(self, text: str) -> str:
         """Servers may echo the key. One as short as "none" is a placeholder, and may be a word of the reply."""
@@ -162,19 +215,20 @@ class EndpointBackend(Backend):
         return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _failure(response: Any) -> Any:
-    """What went wrong in spite of a 200, if anything did."""
-    if error := getattr(response, "error", None):
-        return error
-    if not response.choices:
-        return "no choices"
-    choice = response.choices[0]
-    return getattr(choice, "error", "an error" if choice.finish_reason == "error" else None)
-
-
-def _has_reasoned(response: Any) -> bool:
-    """OpenAI counts the reasoning, and other servers send it beside the reply."""
-    counts = getattr(getattr(response, "usage", None), "completion_tokens_details", None)
-    message = response.choices[0].message
-    signs = (counts, "reasoning_tokens"), (message, "reasoning"), (message, "reasoning_content")
-    return any(getattr(part, name, None) for part, name in signs)
+def _read(body: Any) -> _Answer | None:
+    """None for what else a 200 may bring: half a body, a gateway's error, or a reply that the server broke off."""
+    try:
+        choice, usage = body["choices"][0], body.get("usage") or {}
+        message, finish = choice.get("message") or {}, str(choice.get("finish_reason", "stop")).lower()
+        if body.get("error") or choice.get("error") or finish not in (*_STOPPED, *_CUT, "content_filter"):
+            return None
+        content = message.get("content") or ""
+        parts = content if isinstance(content, list) else [{"text": content}]
+        texts = [part["text"] for part in parts if part.get("type", "text") == "text"]
+        # OpenAI counts the reasoning, and other servers send it beside the reply, or as a part of it.
+        counted = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+        reasoned = any([counted, message.get("reasoning"), message.get("reasoning_content"), len(texts) < len(parts)])
+        refusal = message.get("refusal") or (finish if finish == "content_filter" else "")
+        return _Answer("".join(texts), finish in _CUT, reasoned, refusal, int(usage.get("completion_tokens") or 0))
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None

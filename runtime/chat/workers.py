@@ -4,16 +4,16 @@ import functools
 import math
 import multiprocessing
 import os
-import queue
 import signal
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from runtime.chat.asks import Ask, Backend, ChatSettings, Reply
-from runtime.chat.endpoint import EndpointBackend, split_endpoint
+from runtime.chat.endpoint import RESUMES, EndpointBackend, split_endpoint
 from runtime.chat.weights import model_config
 from runtime.errors import UserError
 from runtime.gpus import choose_engine, require_engine, visible_gpus
@@ -52,13 +52,13 @@ class Workers:
         self._copies, self._threads = 1, 0
         self._others = set(multiprocessing.active_children())
         if endpoint := split_endpoint(name):
-            self._threads, self._answer = settings.concurrency, EndpointBackend(*endpoint, settings).answer
+            self._threads, self.answer = settings.concurrency, EndpointBackend(*endpoint, settings).answer
             return
         engine, devices = plan_workers(name, settings)
         self._size = settings.batch_size or (256 if engine == "vllm" else 8)
         if devices == [""] and engine == "transformers":
             with waiting(f"Loading {name}"):
-                self._answer = _load(name, engine, settings).answer
+                self.answer = _load(name, engine, settings).answer
             return
         context = multiprocessing.get_context("spawn")
         free = context.SimpleQueue()
@@ -66,7 +66,7 @@ class Workers:
             free.put(each)
         self._copies = len(devices)
         self._pool = ProcessPoolExecutor(self._copies, context, _start_worker, (free, self._copies))
-        self._answer = functools.partial(_answer_in_worker, name, engine, settings)
+        self.answer = functools.partial(_answer_in_worker, name, engine, settings)
 
     def run(self, asks: list[Ask]) -> Iterator[list[tuple[int, Reply]]]:
         """Replies with the indices of their asks, a batch at a time as each is ready."""
@@ -77,35 +77,29 @@ class Workers:
         size = min(size, math.ceil(len(asks) / self._copies))  # so that no copy is left idle
         starts = range(0, len(asks), size)
         if self._pool is None:
-            yield from (list(enumerate(self._answer(asks[start : start + size]), start)) for start in starts)
+            yield from (list(enumerate(self.answer(asks[start : start + size]), start)) for start in starts)
             return
         try:
-            futures = {self._pool.submit(self._answer, asks[start : start + size]): start for start in starts}
+            futures = {self._pool.submit(self.answer, asks[start : start + size]): start for start in starts}
             yield from (list(enumerate(future.result(), futures[future])) for future in as_completed(futures))
         except BrokenProcessPool:
             raise UserError(
                 f"A process that ran {self.name} died, most likely for lack of memory. Lower --batch-size or raise "
-                "--tensor-parallel. Replies so far are saved, and the same command goes on from them"
+                f"--tensor-parallel. {RESUMES}"
             ) from None
 
     def _request_all(self, asks: list[Ask]) -> Iterator[list[tuple[int, Reply]]]:
-        """An executor would hold up Ctrl-C until its requests end, and could run far ahead of the replies saved."""
-        ended = queue.SimpleQueue[list[tuple[int, Reply]] | BaseException]()
+        """An executor would hold up Ctrl-C until its requests end."""
+        turns = threading.Semaphore(self._threads)  # or requests could run far ahead of the replies saved
 
-        def request(index: int) -> None:
-            try:
-                ended.put([(index, self._answer([asks[index]])[0])])
-            except BaseException as error:
-                ended.put(error)
+        def request(index: int) -> list[tuple[int, Reply]]:
+            turns.acquire()
+            return [(index, self.answer([asks[index]])[0])]
 
-        started = 0
-        for received in range(len(asks)):
-            while started < min(len(asks), received + self._threads):
-                threading.Thread(target=request, args=(started,), daemon=True).start()
-                started += 1
-            if isinstance(result := ended.get(), BaseException):
-                raise result
-            yield result
+        with ThreadPool(min(self._threads, len(asks))) as pool:
+            for batch in pool.imap_unordered(request, range(len(asks))):
+                yield batch
+                turns.release()
 
     def close(self, failed: bool = False) -> None:
         """After a failure, work in progress isn't waited for."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import httpx2
 import numpy as np
 import pytest
 import torch
@@ -113,11 +114,16 @@ class _Embedder:
 
 @contextlib.contextmanager
 def offline(endpoint):
-    """`endpoint(**request)` stands in for OpenAI's client, and no name can be looked up or socket connected."""
+    """`endpoint(**request)` gives a hosted model's text, and no name can be looked up or socket connected."""
+
+    def answer(_, request):
+        choice = {"message": {"content": endpoint(**json.loads(request.content))}, "finish_reason": "stop"}
+        return httpx2.Response(200, json={"choices": [choice]})
+
     refuse = mock.Mock(side_effect=AssertionError("a connection was about to be opened"))
     with (
         pytest.MonkeyPatch.context() as patch,
-        mock.patch("openai.resources.chat.completions.Completions.create", staticmethod(endpoint)),
+        mock.patch.object(httpx2.HTTPTransport, "handle_request", answer),
         mock.patch("socket.getaddrinfo", refuse),
         mock.patch("socket.socket.connect", refuse),
     ):

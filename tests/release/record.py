@@ -15,7 +15,6 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -109,8 +108,7 @@ def endpoint(messages, seed, response_format=None, **_):
     else:
         reply = f"A {draw.choice(THINGS)}."
     is_unusable = "A dog is near" in text and "Thing 2?" in text
-    message = SimpleNamespace(content="Who knows?" if is_unusable else json.dumps(reply) if fields else reply)
-    return SimpleNamespace(choices=[SimpleNamespace(message=message, finish_reason="stop")])
+    return "Who knows?" if is_unusable else json.dumps(reply) if fields else reply
 
 
 def train_twice():

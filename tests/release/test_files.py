@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -237,8 +236,7 @@ def test_a_model_in_a_folder_isnt_loaded_for_saved_replies(log):
 
 def test_the_example_file_is_where_the_docs_said_and_a_new_log_has_the_old_keys():
     Path("runtime").symlink_to(ROOT / "runtime")
-    reply = SimpleNamespace(message=SimpleNamespace(content="A"), finish_reason="stop")
-    with commands.offline(lambda **_: SimpleNamespace(choices=[reply])):
+    with commands.offline(lambda **_: "A"):
         run(f"eval judges --data runtime/example.jsonl --completeness-judge {commands.HOSTED} --out new")
     assert read("new/summary.json")["images"] == 6
     assert key_paths(read("new/replies.jsonl")) >= key_paths(read("hosted.jsonl.replies"))

@@ -434,7 +434,8 @@ def test_the_judge_must_be_right_in_three_orders_seeing_and_at_most_one_blind(jo
 def test_a_photo_that_the_endpoint_refuses_is_listed_and_the_rest_go_on(job):
     server, words, sets = job
     server.script = lambda text, colour: 400 if colour == "blue" else quiz_master(text, colour)
-    run(*words[:-1], "--attempts", 4)
+    with pytest.raises(SystemExit, match="is incomplete"):  # it is one of only three
+        run(*words[:-1], "--attempts", 4)
     figures = summary(sets / "train.jsonl.work")
     assert figures["images"] == 2 and [each["image"] for each in figures["left_out"]] == ["blue.png"]
 

@@ -142,7 +142,7 @@ def describe_worker(asks):
 def test_every_copy_gets_work_and_tells_vllm_not_to_fork(models, monkeypatch):
     monkeypatch.delenv("VLLM_WORKER_MULTIPROC_METHOD", raising=False)
     workers = Workers(models["llama"], dataclasses.replace(LOCAL, processes=2))
-    workers._answer = describe_worker
+    workers.answer = describe_worker
     try:
         batches = sorted(workers.run([Ask("x")] * 3))
     finally:
@@ -259,7 +259,7 @@ def test_a_refused_prompt_is_counted_and_tried_again_next_time(tmp_path):
         assert "refused" in ask(tmp_path, server.model, [Ask("good"), Ask("bad")])[1].problem
         with pytest.raises(UserError, match="answered nothing") as error:
             ask(tmp_path, server.model, [Ask("bad")])
-        assert len(server.requests) == 3 and "--no-constrain" not in str(error.value)
+        assert len(server.requests) == 4 and "--no-constrain" not in str(error.value)
         server.script = lambda *_: 400
         with pytest.raises(UserError, match="use --no-constrain"):
             ask(tmp_path, server.model, [Ask("bad", choices=("No", "Yes"))])

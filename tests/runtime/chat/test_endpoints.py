@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -34,10 +35,14 @@ def ask(folder, server, texts, **settings):
         Body(error={"message": "overloaded"}),
         Body(error={"message": "overloaded"}, **completion("half")),
         completion("half", "error"),
+        completion("half", "abort"),
+        completion("half", None),
+        completion({"no": "text"}),
+        Body(raw=""),
+        Body(raw='{"choices": [{"message": {"content": "hal'),
     ],
 )
-def test_a_200_without_a_reply_is_retried_and_then_fails_alone(body, tmp_path, monkeypatch):
-    monkeypatch.setattr("runtime.chat.endpoint._FIRST_DELAY", 0, raising=False)
+def test_a_200_without_a_reply_is_retried_and_then_fails_the_job(body, tmp_path):
     failures = {"good": 0, "shaky": 2, "bad": 9}
 
     def script(text, _):
@@ -45,9 +50,13 @@ def test_a_200_without_a_reply_is_retried_and_then_fails_alone(body, tmp_path, m
         return body if failures[text] >= 0 else "fine"
 
     with Endpoint(script) as server:
-        replies = ask(tmp_path, server, list(failures), retries=2)
-    assert [reply.text for reply in replies] == ["fine", "fine", ""] and "gave no reply" in replies[2].problem
-    assert (len(server.requests), len(read_lines(tmp_path / "replies.jsonl"))) == (7, 2)
+        with pytest.raises(UserError, match="isn't finished: 1 of the replies never came") as error:
+            ask(tmp_path, server, list(failures), retries=2)
+        assert repr(dict(body) if body.raw is None else body.raw) in str(error.value)
+        assert (len(server.requests), len(read_lines(tmp_path / "replies.jsonl"))) == (7, 2)
+        failures["bad"] = 0
+        assert [reply.text for reply in ask(tmp_path, server, list(failures))] == ["fine"] * 3
+    assert len(server.requests) == 8
 
 
 @pytest.mark.parametrize(
@@ -62,6 +71,8 @@ def test_a_200_without_a_reply_is_retried_and_then_fails_alone(body, tmp_path, m
         (completion("A pho", "length", reasoning_tokens=60), "--reasoning-tokens"),
         (completion("A pho", "length", reasoning_content="Hm."), "--reasoning-tokens"),
         (completion("<think>Let me", "length"), "--reasoning-tokens"),
+        (Body(400, error={"message": "max_tokens or model output limit was reached"}), "--reasoning-tokens"),
+        (Body(403, error="flagged for violence"), "filtered (403: {'error': 'flagged for violence'})"),
     ],
 )
 def test_a_filtered_or_empty_reply_is_asked_for_again(body, problem, tmp_path, capsys):
@@ -91,7 +102,7 @@ def prism(tmp_path):
 
 def test_the_flag_that_is_named_for_reasoning_helps_and_keeps_saved_replies(prism, tmp_path):
     def script(text, _):
-        thinks = "Question: Q" in text and server.requests[-1]["max_completion_tokens"] < 500
+        thinks = "Question: Q" in text and server.requests[-1]["max_tokens"] < 500
         return completion("", "length") if thinks else "A"
 
     with Endpoint(lambda *_: completion("", "length")) as server:
@@ -115,6 +126,141 @@ def test_an_error_that_only_quotes_the_word_leaves_the_temperature(tmp_path):
     with Endpoint(lambda text, _: Body(400, error="too long: temperature") if text == "a" else "fine") as server:
         ask(tmp_path, server, "ab", concurrency=1)
     assert server.requests[-1]["temperature"] == 0
+
+
+@pytest.mark.parametrize(
+    ("refused", "error", "limit"),
+    [
+        (["seed"], Body(400, raw='[{"error": {"message": "Unknown name \\"%s\\""}}]'), "max_tokens"),
+        (["seed", "max_completion_tokens"], Body(422, raw='{"detail": [{"loc": ["body", "%s"]}]}'), "max_tokens"),
+        (["max_tokens", "temperature"], Body(400, raw='{"error": "%s is not supported"}'), "max_completion_tokens"),
+    ],
+)
+def test_the_fields_that_a_server_refuses_are_left_out_and_no_others(refused, error, limit, tmp_path):
+    def script(*_):
+        sent = [name for name in refused if name in server.requests[-1]]
+        return Body(error.status, error.raw % sent[0]) if sent else "fine"
+
+    with Endpoint(script) as server:
+        assert [reply.text for reply in ask(tmp_path, server, "ab", concurrency=1)] == ["fine"] * 2
+    fields = [request.keys() - {"model", "messages"} for request in server.requests[-2:]]
+    assert fields == [{limit, "seed", "temperature"} - set(refused)] * 2 and server.requests[-1][limit] == 64
+
+
+@pytest.mark.parametrize("read", ["max_tokens", "max_completion_tokens", "neither"])
+def test_the_token_limit_holds_under_either_name(read, tmp_path):
+    def script(*_):
+        tokens = server.requests[-1].get(read, 900)
+        body = completion("word " * tokens, "length" if tokens < 900 else "stop")
+        return Body(**body | {"usage": {"completion_tokens": tokens}})
+
+    with Endpoint(script) as server:
+        if read == "neither":
+            with pytest.raises(UserError, match=r"ignores the token limit \(900 for 64\)"):
+                ask(tmp_path, server, "a")
+        else:
+            assert [(len(each.text.split()), each.truncated) for each in ask(tmp_path, server, "a")] == [(64, True)]
+
+
+@pytest.mark.parametrize("status", [401, 403, 404, 422, 503])
+@pytest.mark.parametrize("raw", ['[{"message": "Why."}]', '{"detail": "Why."}', '{"error": "Why."}', "<p>Why.</p>"])
+def test_the_servers_own_reason_is_shown(status, raw, tmp_path):
+    with Endpoint(lambda *_: Body(status, raw)) as server, pytest.raises(UserError, match=rf"{status}: .*Why\."):
+        ask(tmp_path, server, "a", retries=0)
+
+
+def test_no_constrain_is_advised_only_where_it_is_off(prism):
+    with Endpoint(lambda *_: 400) as server:
+        assert "--no-constrain" in refusal(*prism, "--judge", server.model)
+        assert "--no-constrain" not in refusal(*prism, "--judge", server.model, "--no-constrain")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "headers", "most"),
+    [(60, {}, 90), (60, {"Retry-After": "1"}, 90), (121, {"Retry-After": "121"}, 121), (999, {}, None)],
+)
+def test_a_rate_limit_is_waited_out_for_minutes(seconds, headers, most, tmp_path, monkeypatch):
+    slept = []
+    monkeypatch.setattr("runtime.chat.endpoint.time", SimpleNamespace(sleep=slept.append))
+    with Endpoint(lambda *_: Body(429, "Slow down.", headers) if sum(slept) < seconds else "fine") as server:
+        if most:
+            assert ask(tmp_path, server, "a")[0].text == "fine" and sum(slept) <= most
+        else:
+            with pytest.raises(UserError, match=r"Slow down.*more --retries") as error:
+                ask(tmp_path, server, "a")
+            assert 270 <= sum(slept) <= 300 and "key" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ("Maybe a flag, or a kite? No, only a square.\n</think>\n\nA red square.", "A red square."),
+        (
+            [{"type": "thinking"}, {"type": "text", "text": "A red"}, {"type": "text", "text": " square."}],
+            "A red square.",
+        ),
+        ("A screen shows <think>Hm.</think> in red.", None),
+        ('A screen shows "</think>" in red.', None),
+    ],
+)
+def test_a_caption_is_the_replys_text_without_its_reasoning(content, text, tmp_path):
+    with Endpoint(lambda *_: completion(content)) as server:
+        assert ask(tmp_path, server, "a")[0].text == (text or content)
+
+
+@pytest.mark.parametrize(
+    ("content", "choice"),
+    [
+        *((each, 1) for each in ("**B**", "(B)", "b.", "**Answer:** B", '{"answer": "(B)"}')),
+        ('The square is red.\n</think>\n\n{"answer": "B"}', 1),
+        *((each, None) for each in ("A or B", "A bus", "Not B", "(D)", "**")),
+    ],
+)
+def test_a_choice_is_read_through_its_decoration_even_from_an_older_log(content, choice, tmp_path):
+    def choose():
+        with ChatModels(ChatSettings(constrain=False), tmp_path / "log") as models:
+            return models.ask(server.model, [Ask("Which?", choices=("A", "B", "C"))])[0].choice
+
+    with Endpoint(lambda *_: content) as server:
+        assert choose() == choice
+    unparsed = {"text": content, "value": None, "problem": "the reply isn't JSON"}
+    write(tmp_path / "log", [read_lines(tmp_path / "log")[0] | unparsed])
+    assert choose() == choice
+
+
+@pytest.fixture
+def caption(tmp_path):
+    """Of 25 images, so that one is within the share that may be missing. The first is blue."""
+    for i in range(25):
+        paint(tmp_path / "photos" / f"{i:02}.png", (200, i, 0) if i else "blue")
+    return ["caption", "--data", tmp_path / "photos", "--out", tmp_path / "c.jsonl", "--concurrency", 1, "--model"]
+
+
+@pytest.mark.parametrize(("status", "answered"), [(400, 2), (400, 24), (403, 24)])
+def test_a_server_that_stops_answering_fails_the_job_however_late(status, answered, caption, tmp_path):
+    with Endpoint(lambda *_: status if len(server.requests) > answered else "Fine.") as server:
+        for _ in range(2):
+            assert "has stopped answering" in refusal(*caption, server.model)
+        assert not (tmp_path / "c.jsonl").exists()
+        server.script, server.requests = lambda *_: "Fine.", []
+        run(*caption, server.model)
+    assert (len(server.requests), len(read_lines(tmp_path / "c.jsonl"))) == (25 - answered, 25)
+
+
+def test_an_image_that_a_gateway_forbids_blocks_no_run_but_an_aborted_one_fails_it(caption, tmp_path, capsys):
+    with Endpoint(lambda _, colour: 403 if colour == "blue" else "Fine.") as server:
+        for _ in range(2):
+            run(*caption, server.model)
+            assert len(read_lines(tmp_path / "c.jsonl")) == 24 and "filtered" in capsys.readouterr().err
+        server.script = lambda *_: completion("A bl", "abort")
+        assert "isn't finished" in refusal(*caption, server.model)
+    assert len(read_lines(tmp_path / "c.jsonl")) == 24
+
+
+def test_a_server_that_refuses_everything_is_not_sent_everything(tmp_path):
+    with Endpoint(lambda *_: 403) as server, pytest.raises(UserError, match="answered nothing"):
+        ask(tmp_path, server, list(map(str, range(500))), concurrency=2)
+    assert len(server.requests) < 25
 
 
 def test_with_no_usable_reply_there_is_no_score(prism, tmp_path):

@@ -44,7 +44,7 @@ from accelerate import FullyShardedDataParallelPlugin
 from torch import Tensor
 
 from judges import PROMPTS, Judges, ModelCompletenessJudge, ModelCorrectnessJudge
-from rewards import EXTRA_TERMS, Group, Score, Unit, group_record, score_groups, shuffle_scores
+from rewards import Group, Score, Unit, as_groups, check_terms, group_record, score_groups, shuffle_scores
 from runtime.cluster import Cluster
 from runtime.cluster.launch import is_first_process, launch
 from runtime.cluster.loader import LoadedExample, Loader, Schedule
@@ -61,9 +61,9 @@ from runtime.errors import UserError, user_errors
 from runtime.gpus import choose_engine, count_ranks
 from runtime.progress import waiting
 from runtime.run import Run
-from runtime.run.alarms import Alarms, check_rounding, together, trial_captions
+from runtime.run.alarms import Alarms, check_rounding, together, trial_captions, warn_if_nothing_clips
 from runtime.run.config import read_command_line
-from runtime.run.figures import UpdateLog, check_terms, greedy_figures, note_advantages, summarise, timed
+from runtime.run.figures import UpdateLog, greedy_figures, note_advantages, summarise, timed
 from runtime.run.probe import probe, report_probe
 from runtime.run.resume import resume_hint, resumed_prompts, resumed_settings
 from runtime.run.scoring import as_loaded, judge_engines
@@ -312,12 +312,6 @@ def update(
             optimizer.step()
         optimizer.zero_grad()
         log.grad_norms.append(grad_norm.item())
-
-    first = 0
-    for group in groups:  # each keeps its own rows, so that the step can be inspected
-        own = slice(first, first + len(group.captions))
-        group.old_logp, group.ref_logp = old_logp[own], ref_logp[own] if reference else None
-        first = own.stop
     return log.summary(cluster)  # collective
 
 
@@ -453,14 +447,14 @@ class Trainer:
     def _start_sampler(self) -> None:
         """Set each query's contribution to how often the judge misses it in m tries. The work is saved as it goes."""
         judge: Any = self.judges.completeness
-        on_images, m = self.s.sampler_start == "image", self.s.sampler_tries
+        on_images, m, unit = self.s.sampler_start == "image", self.s.sampler_tries, self.s.sub_captions
         engine = self.models.engines["completeness" if on_images else "policy"]
         saved = self.run.saved_start(measured_by=[QuerySampler, Judges])  # by this run, or one on the same data
         measured = self.cluster.on_main(saved.load)  # pairs of an example's index and its contributions
         for items in self.loader.sweep(self.examples, [engine], len(measured), "Starting the sampler"):
             groups = [] if on_images else self.rollout(items, m, "start")
             with together(self.cluster):  # [B][m, queries]
-                tries = tries_on_images(judge, items, m) if on_images else tries_on_captions(judge, groups)
+                tries = tries_on_images(judge, items, m) if on_images else tries_on_captions(judge, groups, unit)
             mine = [(item.index, initial_contributions(own).tolist()) for item, own in zip(items, tries, strict=True)]
             results = self.cluster.gather(mine)  # collective, like `on_main`, which shares what rank 0 computes
             self.cluster.on_main(functools.partial(saved.add, results))
@@ -652,9 +646,8 @@ class Settings(RunSettings):
         self._at_least(2, "group_size")
         self._at_least(1024, "max_pixels")
         self._require("from 0 to 1", lambda x: 0 <= x <= 1, "alpha", "epsilon")
-        self._at_least(
-            0, "max_sub_captions", "variance_weight", "epsilon_high", "lr", "weight_decay", "beta", "lora_rank"
-        )
+        self._at_least(0, "max_sub_captions", "variance_weight", "epsilon_high")
+        self._at_least(0, "lr", "weight_decay", "beta", "lora_rank")
         self._require("above 0", lambda x: x > 0, "limit", "max_new_tokens", "judge_context", "queries_per_image")
         self._require("above 0", lambda x: x > 0, "sampler_tries", "images_per_step", "images_per_update")
         self._at_least(0.01, "temperature")
@@ -715,15 +708,12 @@ def load_reward(settings: Settings) -> Callable[[list[Any], list[str], list[Any]
     An image is a path or a PIL image, and its queries are `Query`s or dicts as in a training file. All are asked.
     """
     s = settings
-    check_terms(EXTRA_TERMS, s.weights)
+    check_terms(s.weights)
     judges = _model_judges(s, judge_engines(s, s.rewarding_judges), read_prompts(s.judge_prompts, PROMPTS))
 
     def reward(images: list[Any], captions: list[str], queries: list[Any]) -> list[Score]:
-        groups = []
-        for item, caption in as_loaded(images, captions, queries, s.max_pixels):  # each makes a group of its own
-            all_queries = list(range(len(item.example.queries)))
-            groups.append(Group(item, [caption], all_queries, derive_seed(s.seed, caption.text)))
-        return [score for (score,) in score_groups(groups, judges, **s.reward_rules)]
+        groups = as_groups(as_loaded(images, captions, queries, s.max_pixels), s.seed)
+        return [score for own in score_groups(groups, judges, **s.reward_rules) for score in own]
 
     return reward
 
@@ -743,12 +733,14 @@ def train(s: Settings, judges: Judges | None = None) -> None:
     """
     s = resumed_settings(s, PRESETS)
     s = dataclasses.replace(s, judge_threshold=s.threshold)  # so that the record holds the number
-    check_terms(EXTRA_TERMS, s.weights)
+    check_terms(s.weights)
     cluster = Cluster(s.timeout_minutes)
     with Run(s, cluster) as run:
         prompts = resumed_prompts(s.out, s.judge_prompts, PROMPTS)
         record = run.read_data(prompts, [s.policy] if judges else [s.policy, *s.judge_models.values()], judges)
         examples = record.dataset.examples
+        if s.epsilon != Settings.epsilon or s.epsilon_high is not None:
+            warn_if_nothing_clips(min(s.images_per_step, len(examples)), s.images_per_update)
 
         with waiting("Loading the models"):
             trainer = Trainer(s, run, examples, *load_models(s, cluster, judges, prompts, run.images(), record.commits))

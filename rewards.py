@@ -1,8 +1,12 @@
-"""A caption's reward: a weighted sum of named terms. The paper has two, completeness and correctness."""
+"""A caption's reward: a weighted sum of named terms. The paper has two, completeness and correctness.
+
+Two helpers in runtime/data/ decide what the correctness judge is shown. sentences.py splits a caption into its
+sentences, each with the headings that it stands under. claims.py cuts those further, at lists and clauses.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -17,7 +21,8 @@ from runtime.data.queries import Query
 from runtime.data.sentences import gist, is_finished, sentences_as_written, split_sentences, without_unfinished
 from runtime.engine import Completion
 from runtime.errors import UserError
-from runtime.seeds import random_stream
+from runtime.run.figures import is_logged_figure
+from runtime.seeds import derive_seed, random_stream
 
 Unit = Literal["sentences", "claims"]  # what a sub-caption is
 UNSCORED = Verdict(math.nan)  # evaluation's mark for a failed request. Any other NaN from a judge is an error
@@ -47,8 +52,6 @@ class Group:
 
     scores: list[Score] = field(default_factory=list)  # [G], once it is judged
     advantages: Tensor | None = field(default=None, compare=False)  # [G]
-    old_logp: Tensor | None = field(default=None, compare=False)  # [G, T] log π_old of each token; `update` fills it in
-    ref_logp: Tensor | None = field(default=None, compare=False)  # [G, T] log π_ref, if there is a reference
 
     @property
     def queries(self) -> list[Query]:
@@ -93,10 +96,42 @@ def form(caption: Completion) -> float:
 # It is then measured and logged in every run, and counts once `--weights NAME WEIGHT` gives it a weight.
 EXTRA_TERMS: dict[str, Callable[[Completion], float]] = {"form": form}
 
+# The same, for a term that needs many captions at once: a model that scores a batch, or a comparison within a group.
+# It is a function of all this rank's groups, and gives `[B][G]` values. Greedy validation has groups of one caption.
+BATCH_TERMS: dict[str, Callable[[list[Group]], list[list[float]]]] = {}
+
+
+def _extra_terms(groups: list[Group]) -> dict[str, list[list[float]]]:
+    """The `[B][G]` values of each term of both tables."""
+    values = {name: term(groups) for name, term in BATCH_TERMS.items() if groups}
+    for name, term in EXTRA_TERMS.items():
+        values[name] = [[term(caption) for caption in group.captions] for group in groups]
+    sizes = [len(group.captions) for group in groups]
+    for name, rows in values.items():
+        with suppress(TypeError):  # it has no rows
+            if [len(row) for row in rows] == sizes:
+                continue
+        raise UserError(f"The reward's term '{name}' must give a list for each group, with a number for each caption")
+    return values
+
+
+def check_terms(weights: dict[str, float]) -> None:
+    """Refuse a term whose name is taken, and a weight that belongs to no term."""
+    names = [*EXTRA_TERMS, *BATCH_TERMS]
+    for name in names:
+        if is_logged_figure(name) or names.count(name) > 1:
+            raise UserError(f"rewards.py: the logs have a figure called '{name}', so give this term another name")
+    for name, weight in weights.items():
+        if name in ("completeness", "correctness"):
+            raise UserError(f"--weights {name}: the weights of completeness and correctness are set by --alpha")
+        if name not in names:
+            raise UserError(f"--weights {name}: rewards.py has {', '.join(names) or 'no extra term'}")
+        if not math.isfinite(weight):
+            raise UserError(f"--weights {name} must be a finite number, not {weight}")
+
 
 def draw_sub_captions(caption: str, limit: int, seed: int, unit: Unit = "sentences") -> list[str]:
     """At most `limit` sub-captions, or all for 0. Judging the first few would leave the rest free to invent."""
-    # A sentence comes with the headings that it stands under, and claims cut it further at lists and clauses.
     sub_captions = split_claims(caption) if unit == "claims" else split_sentences(caption)  # without exact repeats
     if not 0 < limit < len(sub_captions):
         return sub_captions
@@ -114,14 +149,15 @@ def score_groups(
     judges: Judges,
     alpha: float,
     max_sub_captions: int,
-    weights: dict[str, float] | None = None,
-    unit: Unit = "sentences",
-    error_cost: float | None = None,
+    weights: dict[str, float],
+    unit: Unit,
+    error_cost: float | None,
 ) -> list[list[Score]]:
-    """A score for each caption of each group, `[B][G]`. `weights` are those of the extra terms."""
+    """A score for each caption of each group, `[B][G]`. `Settings.reward_rules` holds a run's arguments."""
     # Both are keyed by (g, c): caption c of group g.
-    answers = _answer_queries(groups, judges.completeness, unit) if judges.completeness else {}
+    answers = answer_queries(groups, judges.completeness, unit) if judges.completeness else {}
     ratings = _rate_sub_captions(groups, judges.correctness, max_sub_captions, unit) if judges.correctness else {}
+    extra = _extra_terms(groups)
 
     scores: list[list[Score]] = []
     for g, group in enumerate(groups):
@@ -133,9 +169,9 @@ def score_groups(
             reward = mix(completeness, correctness, alpha)
 
             terms = {"completeness": completeness, "correctness": correctness}
-            for name, term in EXTRA_TERMS.items():
-                terms[name] = _finite(term(caption), f"The reward's term '{name}'", caption.text)
-            for name, weight in (weights or {}).items():
+            for name, values in extra.items():
+                terms[name] = _finite(values[g][c], f"The reward's term '{name}'", caption.text)
+            for name, weight in weights.items():
                 reward += weight * terms[name]
 
             score = Score(
@@ -151,7 +187,7 @@ def score_groups(
     return scores
 
 
-def _answer_queries(groups: list[Group], judge: CompletenessJudge, unit: Unit) -> dict[tuple[int, int], list[Verdict]]:
+def answer_queries(groups: list[Group], judge: CompletenessJudge, unit: Unit) -> dict[tuple[int, int], list[Verdict]]:
     """Put each group's queries to each of its captions, all in one call of the judge."""
     answers = defaultdict(list)
     asked, owners = [], []
@@ -202,6 +238,17 @@ def _finite(value: Any, source: str, text: str) -> float:
 def shuffle_scores(group: Group, scores: list[Score]) -> list[Score]:
     """The group's scores in a random order. Updates keep their size and lose their meaning, which makes a control."""
     return [scores[i] for i in random_stream(group.seed, "shuffle").permutation(len(scores))]
+
+
+def as_groups(captions: Iterable[tuple[LoadedExample, Completion]], seed: int) -> list[Group]:
+    """For `grpo.load_reward`: neighbours with the same image and queries are a group, which faces all its queries."""
+    groups: list[Group] = []
+    for item, caption in captions:
+        queries = list(item.example.queries)
+        if not (groups and groups[-1].item.picture is item.picture and groups[-1].queries == queries):
+            groups.append(Group(item, [], list(range(len(queries))), derive_seed(seed, caption.text)))
+        groups[-1].captions.append(caption)
+    return groups
 
 
 def group_record(group: Group, scores: list[Score]) -> dict[str, Any]:

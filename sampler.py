@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from judges import CompletenessJudge, Judges, ModelCompletenessJudge
-from rewards import Group, Score, score_groups
+from judges import CompletenessJudge, ModelCompletenessJudge
+from rewards import Group, Score, Unit, answer_queries
 from runtime.cluster.loader import LoadedExample
 from runtime.seeds import random_stream
 
@@ -66,10 +66,12 @@ def tries_on_images(judge: ModelCompletenessJudge, items: list[LoadedExample], m
     return tries
 
 
-def tries_on_captions(judge: CompletenessJudge, groups: list[Group]) -> list[np.ndarray]:
+def tries_on_captions(judge: CompletenessJudge, groups: list[Group], unit: Unit) -> list[np.ndarray]:
     """Our other start: a try is one caption by the initial policy. `[m, Q]` for each group."""
-    scores = score_groups(groups, Judges(judge), alpha=1, max_sub_captions=0)
-    return [query_outcomes(own) for own in scores]
+    answers, tries = answer_queries(groups, judge, unit), []
+    for g, group in enumerate(groups):
+        tries.append(np.array([[verdict.score for verdict in answers[g, c]] for c in range(len(group.captions))]))
+    return tries
 
 
 class QuerySampler:

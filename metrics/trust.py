@@ -172,13 +172,12 @@ def _score_captions(
 ) -> list[Any]:
     """By training's own `score_groups`, with all queries asked."""
     from judges import Judges, ModelCompletenessJudge, ModelCorrectnessJudge, Verdict  # these load torch
-    from rewards import EXTRA_TERMS, UNSCORED, Group, score_groups
+    from rewards import UNSCORED, Group, check_terms, score_groups
     from runtime.cluster.loader import LoadedExample
     from runtime.engine import Completion
-    from runtime.run.figures import check_terms
 
     rules = dataclasses.replace(training_preset(s.preset), **{name: getattr(s, name) for name in _REWARD}).reward_rules
-    check_terms(EXTRA_TERMS, s.weights)
+    check_terms(s.weights)
     groups = []
     for i, (example, texts) in enumerate(cases):
         picture = load_picture(example.image, s.max_pixels)  # an extra term may look at it

@@ -11,27 +11,30 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import tyro
 
 import grpo
-from judges import Judges
 from metrics.results.run_report import write_run_comparison
 from metrics.results.runs import Arm, read_run
-from rewards import Group, mean_score, score_groups
+from metrics.results.seeds import with_interval
+from rewards import Group, answer_queries, mean_score
 from runtime.cluster import Cluster
 from runtime.cluster.loader import Loader
 from runtime.data import load_dataset
 from runtime.data.sentences import split_sentences
 from runtime.errors import user_errors
-from runtime.files import read_json, read_lines, write_text
+from runtime.files import read_json, write_bytes, write_text
+from runtime.report.page import as_png, new_figure
+from runtime.report.tables import Table
 from studies import world
-from studies.ablation_report import START, UNIFORM, write_report
 from studies.captioning import sample_groups
 from studies.drawn import TRAINING
 from studies.folders import STUDY_FORMAT, study_folder
-from studies.rule_judges import RULE_JUDGES
+from studies.rule_judges import RULE_JUDGES, RuleCompletenessJudge
 from studies.start import supervised_start
 
+START, UNIFORM = "no RL", ", no dynamic sampling"
 ARMS: dict[str, dict[str, Any]] = {
     "completeness only": {"alpha": 1.0},
     "correctness only": {"alpha": 0.0},
@@ -80,10 +83,10 @@ def run(out: Path, plan: Plan) -> None:
                 arms[name].runs.append(read_run(arm))
             greedy = dataclasses.replace(own, temperature=0.01)
             scores = _scores(own, test, "scores.json") | {"greedy": _scores(greedy, test, "scores-greedy.json")}
-            results[name].append(scores | {"curve": _curve(arm)})
+            results[name].append(scores)
     write_text(out / "summary.json", json.dumps({"format": STUDY_FORMAT, "arms": results}, indent=2) + "\n")
     write_run_comparison(out / "compare", list(arms.values()))
-    print("\n" + write_report(out, results, arms))
+    _report(out, results)
 
 
 def _scores(s: grpo.Settings, data: Path, file: str) -> dict[str, Any]:
@@ -100,13 +103,13 @@ def score(groups: list[Group]) -> dict[str, Any]:
     scenes = [world.scene(group.item.example.image.stem) for group in groups]
     captions = [caption for group in groups for caption in group.captions]
     claims = [(i, text) for i, group in enumerate(groups) for c in group.captions for text in split_sentences(c.text)]
-    scores = score_groups(groups, Judges(RULE_JUDGES.completeness), alpha=1, max_sub_captions=0)
+    answers = answer_queries(groups, RuleCompletenessJudge(), "sentences")
 
     def false_share(shift: int) -> float:
         return sum(not scenes[i - shift].supports(text) for i, text in claims) / max(1, len(claims))
 
     return {
-        "completeness": fmean(mean_score(each.answers) for group in scores for each in group),
+        "completeness": fmean(map(mean_score, answers.values())),
         "hallucination": false_share(0),
         "hallucination_on_other_scene": false_share(1),
         "sentences": len(claims) / len(captions),
@@ -115,14 +118,36 @@ def score(groups: list[Group]) -> dict[str, Any]:
     }
 
 
-def _curve(arm: Path) -> list[dict[str, float]]:
-    """Each validation, with the queries that training had put to the judge by then."""
-    steps = read_lines(arm / "metrics.jsonl")
-    return [
-        {key: line[key] for key in ("step", "completeness", "correctness", "length")}
-        | {"queries_asked": sum(step["queries_asked"] for step in steps[: line["step"]])}
-        for line in read_lines(arm / "validation.jsonl")
+def _report(out: Path, results: dict[str, list[dict[str, Any]]]) -> None:
+    """What `compare` can't know: the scores on the test scenes, as results.md and ablation.png."""
+    by_seed = {name: np.array(list(map(_measures, seeds))) for name, seeds in results.items()}  # [seeds, measures]
+    rows = [
+        ["arm", "completeness", "hallucination", "greedy comp.", "greedy hall.", "other scene", "sentences", "false"]
     ]
+    for name, own in by_seed.items():
+        rows.append([name, *(f"{mean:.2f}" for mean in own.mean(axis=0))])
+        for label, other in (("the start", START), ("uniform", name + UNIFORM)):
+            if other != name and other in by_seed:
+                rows.append([f"  − {label}", *map(with_interval, (own - by_seed[other]).T)])
+    note = "In %, but for a caption's sentences and its false ones. Differences are paired by seed, with 95% intervals."
+    table = Table(
+        "Unseen scenes", rows, [note, "Other scene: the hallucination if captions are held to a wrong scene."]
+    )
+
+    figure = new_figure(7, 4)
+    axes = figure.add_subplot(xlabel="completeness, %", ylabel="false sentences, %", title="A dot for each seed")
+    for name, own in by_seed.items():
+        axes.plot(own[:, 0], own[:, 1], "o", label=name)
+    figure.legend(loc="outside right upper", frameon=False)
+    write_bytes(out / "ablation.png", as_png(figure))
+    write_text(out / "results.md", table.markdown())
+    print(f"\n{table.text()}\nPlot: {out / 'ablation.png'}")
+
+
+def _measures(scores: dict[str, Any]) -> list[float]:
+    shares = [each[key] for each in (scores, scores["greedy"]) for key in ("completeness", "hallucination")]
+    percentages = [100 * share for share in (*shares, scores["hallucination_on_other_scene"])]
+    return [*percentages, scores["sentences"], scores["sentences"] * scores["hallucination"]]
 
 
 def main(out: Path = Path("runs/ablation"), quick: bool = False) -> None:

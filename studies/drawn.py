@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import grpo
-from metrics.commands.comparing import compare_runs
+from metrics.results.run_report import write_run_comparison
+from metrics.results.runs import Arm, pool_seeds, read_run
 from runtime.errors import UserError, user_errors
 from runtime.settings import Checked
 from studies import world
@@ -50,7 +51,8 @@ class Study(Checked):
 
     out: Path = Path("runs/drawn")  # gets the start, the scenes, runs/NAME/seed-N and compare/; a command resumes in it
     seeds: tuple[int, ...] = (0, 1)  # a run for each
-    name: str | None = None  # of the runs' folder, by default from the flags; give one after you change the code
+    name: str | None = None  # of the arm and its folder, by default from the flags; give one after you change the code
+    baseline: str | None = None  # the arm that the others are compared with; by default the one with no flags
     start_steps: int = 700  # of supervised training for the shared start
     training_scenes: int = 160
     validation_scenes: int = 48
@@ -72,21 +74,28 @@ def run(study: Study, flags: list[str]) -> None:
     if "epochs" in chosen and "steps" not in chosen:
         s = dataclasses.replace(s, steps=None)
     changed = {name: value for name, value in sorted(vars(s).items()) if value != getattr(shared, name)}
+    name = study.name or "-".join(re.findall(r"(?:[\w.]|-(?=\d))+", str(changed)))[:200] or _BASELINE
+    names = {name, *(final.parents[1].name for final in study.out.glob("runs/*/seed-*/final"))}
+    if study.baseline and study.baseline not in names:
+        raise UserError(f"--baseline {study.baseline} is no arm of {study.out}, which has {', '.join(sorted(names))}")
 
-    sizes = {name: value for name, value in vars(study).items() if name not in ("out", "seeds", "name")}
+    sizes = {name: value for name, value in vars(study).items() if name not in ("out", "seeds", "name", "baseline")}
     with study_folder(study.out, "drawn", sizes):  # each run has its own lock, so arms can train side by side
         supervised_start(study.out / "start", 0, study.start_steps, world.flawed_caption)
         world.write_scenes(scenes, "train", study.training_scenes, study.easy_queries)
         s = dataclasses.replace(s, val_data=world.write_scenes(scenes, "validation", study.validation_scenes))
-    name = study.name or "-".join(re.findall(r"(?:[\w.]|-(?=\d))+", str(changed)))[:200] or _BASELINE
     for seed in study.seeds:
         print(f"{name}, seed {seed}", flush=True)
         grpo.train(dataclasses.replace(s, seed=seed, out=study.out / "runs" / name / f"seed-{seed}"), RULE_JUDGES)
 
-    finished = [path.parent for path in sorted(study.out.glob("runs/*/seed-*/final"))]
-    finished.sort(key=lambda folder: (folder.parent.name != _BASELINE, len(folder.parent.name)))  # the plainest first
+    arms = []
+    for name in sorted(names, key=lambda name: (name != (study.baseline or _BASELINE), len(name), name)):
+        finals = sorted((study.out / "runs" / name).glob("seed-*/final"))
+        pools = pool_seeds([read_run(final.parent) for final in finals])
+        # Seeds that were given one name but other flags stay apart.
+        arms += [Arm(name if len(pools) == 1 else f"{name}: {pool.name}", pool.runs) for pool in pools]
     print()
-    compare_runs(finished, study.out / "compare")
+    write_run_comparison(study.out / "compare", arms)
 
 
 def main() -> None:

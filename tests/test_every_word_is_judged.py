@@ -51,7 +51,7 @@ def judged(text, unit, truncated=False, limit=0, seed=0):
     judge, query = Recorder(), Query("Which?", ("bus", "car"), 0)
     item = LoadedExample(0, 0, Example("a.jpg", "a.jpg", (query,)), None)
     group = Group(item, [Completion(None, [1], [2], text, [], truncated)], [0], seed)
-    score_groups([group], Judges(judge, judge), 0.5, limit, unit=unit)
+    score_groups([group], Judges(judge, judge), 0.5, limit, {}, unit, None)
     return judge
 
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
+import rewards
 from judges import Judges, Verdict
-from rewards import Group, draw_sub_captions, form, group_record, mix, score_groups
+from rewards import Group, draw_sub_captions, form, group_record, mix
 from runtime.cluster.loader import LoadedExample
 from runtime.data import Example
 from runtime.data.queries import Query
@@ -17,6 +18,10 @@ QUERIES = (
     Query("Not asked?", ("yes", "no"), 0),
     Query("Which colour?", ("blue", "red"), 1),
 )
+
+
+def score_groups(groups, judges, alpha, max_sub_captions, unit="sentences", error_cost=None):
+    return rewards.score_groups(groups, judges, alpha, max_sub_captions, {}, unit, error_cost)
 
 
 class WordJudge:

@@ -10,7 +10,7 @@ from pytest import approx
 
 import grpo
 from judges import Judges
-from rewards import EXTRA_TERMS, Score
+from rewards import BATCH_TERMS, EXTRA_TERMS, Score
 from runtime.data import load_dataset
 from runtime.errors import UserError
 from runtime.files import read_lines
@@ -88,6 +88,26 @@ def test_a_weight_needs_a_term_and_a_term_a_name_of_its_own(settings, monkeypatc
     monkeypatch.setitem(EXTRA_TERMS, term, lambda caption: 0)
     with pytest.raises(UserError, match=message):
         grpo.train(replace(settings, weights=weights))
+
+
+def test_a_batch_term_gets_whole_groups_in_one_call_and_must_give_a_number_for_each_caption(settings, monkeypatch):
+    query = {"question": "Which?", "options": ["red", "blue"], "answer": "A"}
+    images = [Image.new("RGB", (8, 8), colour) for colour in ("red", "red", "blue")]
+    reward = grpo.load_reward(replace(settings, alpha=1))
+
+    def values(term):
+        monkeypatch.setitem(BATCH_TERMS, "mine", term)
+        return [score.terms["mine"] for score in reward(images, ["a", "b", "c"], [[query]] * 3)]
+
+    assert values(lambda groups: [torch.arange(len(each.captions)) + len(groups) for each in groups]) == [2, 3, 2]
+    for wrong in (None, [1, 2, 3], [[1, 2]], [[1], [2, 3]]):
+        with pytest.raises(UserError, match="'mine' must give a list for each group"):
+            values(lambda _, wrong=wrong: wrong)
+    with pytest.raises(UserError, match="'mine' gave nan for 'c'"):
+        values(lambda _: [[1, 2], [float("nan")]])
+    monkeypatch.setitem(EXTRA_TERMS, "mine", len)
+    with pytest.raises(UserError, match="another name"):
+        grpo.load_reward(settings)
 
 
 def test_the_reward_alone_is_the_reward_of_training(settings, data):

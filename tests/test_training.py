@@ -130,7 +130,7 @@ def test_the_samplers_start_resumes_where_it_stopped(settings, tmp_path, monkeyp
     assert [index for line in log(s, "contributions") for index, _ in line["results"]] == list(range(11))
 
 
-def test_a_group_carries_its_whole_step(settings, monkeypatch):
+def test_a_group_carries_its_scores_and_advantages(settings, monkeypatch):
     seen, update = [], grpo.update
     monkeypatch.setattr(grpo, "update", lambda groups, *rest: seen.extend(groups) or update(groups, *rest))
     s = quick(settings, steps=1, max_new_tokens=40)
@@ -138,9 +138,6 @@ def test_a_group_carries_its_whole_step(settings, monkeypatch):
         rewards = torch.tensor([score.reward for score in group.scores])
         assert rewards.tolist() == approx([caption["reward"] for caption in line["captions"]])
         assert group.advantages.tolist() == approx(((rewards - rewards.mean()) / rewards.std()).tolist(), abs=1e-4)
-        for caption, old, ref in zip(group.captions, group.old_logp, group.ref_logp, strict=True):
-            padded = caption.logprobs + [0] * (len(old) - len(caption.tokens))
-            assert old.tolist() == approx(padded, abs=1e-4) and ref.tolist() == approx(padded, abs=1e-4)
 
 
 def test_limit_takes_the_same_images_for_every_seed(settings):

@@ -41,7 +41,7 @@ class Alarms:
     def check(self, figures: dict[str, Any]) -> None:
         """Takes out the figures that are only for this, and adds the count that a resume goes on from."""
         gaps = figures.pop("gap_by_rank")
-        if not math.isfinite(figures["logprob_gap"]):
+        if not math.isfinite(figures["logprob_gap"] or 0):
             raise UserError(
                 "The trainer's forward pass gave a log-prob that isn't a finite number. Its weights have diverged, or "
                 "a kernel is faulty. Try a lower --lr or --precision fp32, with another --out"
@@ -70,6 +70,15 @@ class Alarms:
                 f"{_SKIPS_IN_A_ROW} updates in a row were skipped, because their gradient wasn't finite. Check any "
                 "change to the loss, or try a lower --lr, with another --out"
             )
+
+
+def warn_if_nothing_clips(images_in_a_step: int, images_per_update: int) -> None:
+    """For a run that sets ε."""
+    if images_per_update >= images_in_a_step:
+        warn(
+            f"--epsilon and --epsilon-high have no effect here. A step's {images_in_a_step} images make one update, so "
+            f"the ratio is always 1 and nothing clips. Try --images-per-update {max(1, images_in_a_step // 4)}"
+        )
 
 
 def trial_captions(spec: ModelSpec) -> list[Completion]:

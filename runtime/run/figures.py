@@ -4,7 +4,7 @@ import math
 import textwrap
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from runtime.cluster import Cluster
 from runtime.data.repeats import repeats_itself
-from runtime.errors import UserError
 from runtime.files import read_lines
 from runtime.report.tables import Table
 
@@ -24,18 +23,8 @@ _FIGURES = """step epoch reward completeness correctness length truncated zero_s
     contribution_std gap_by_rank skipped_in_a_row seconds groups repeating advantage tokens"""
 
 
-def check_terms(extra_terms: Collection[str], weights: dict[str, float]) -> None:
-    """Refuse a term whose name would hide another figure of the logs, and a weight that belongs to no term."""
-    for name in extra_terms:
-        if name in _FIGURES.split() or name.endswith("_share") or name.startswith("greedy_"):
-            raise UserError(f"rewards.py: the logs have a figure called '{name}', so give this term another name")
-    for name, weight in weights.items():
-        if name in _PAPER_TERMS:
-            raise UserError(f"--weights {name}: the weights of completeness and correctness are set by --alpha")
-        if name not in extra_terms:
-            raise UserError(f"--weights {name}: EXTRA_TERMS in rewards.py has {', '.join(extra_terms) or 'no term'}")
-        if not math.isfinite(weight):
-            raise UserError(f"--weights {name} must be a finite number, not {weight}")
+def is_logged_figure(name: str) -> bool:
+    return name in _FIGURES.split() or name.endswith("_share") or name.startswith("greedy_")
 
 
 def term_names(figures: dict[str, Any]) -> list[str]:
@@ -97,7 +86,7 @@ def brief(figures: dict[str, Any]) -> str:
     shown.append(f"length {figures['length']:.0f}")
     if "greedy_reward" in figures:
         shown.append(f"greedy: reward {figures['greedy_reward']:.3f}  repeating {figures['greedy_repeating']:.0%}")
-    if "logprob_gap" in figures:
+    if figures.get("logprob_gap") is not None:
         shown.append(f"logprob_gap {figures['logprob_gap']:.2g}")
     if skipped := figures.get("skipped_updates"):
         shown.append(f"(updates skipped for a gradient that isn't finite: {skipped})")
@@ -147,6 +136,9 @@ class UpdateLog:
 
     def summary(self, cluster: Cluster) -> dict[str, Any]:
         """Means over tokens, but for the loss and the norm, which are means over updates."""
+        if not self.grad_norms:  # no rank had a group to train on
+            absent = dict.fromkeys(["kl", "entropy", "clip_fraction", "logprob_gap", "loss", "grad_norm"])
+            return absent | {"skipped_updates": 0, "grad_norms": [], "gap_by_rank": [0]}
         ranks = cluster.gather([{name: float(value) for name, value in self._sums.items()}])
         totals = {name: sum(rank[name] for rank in ranks) for name in self._sums}
         loss, tokens = totals.pop("loss"), totals.pop("tokens")

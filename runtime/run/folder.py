@@ -175,7 +175,9 @@ class Run:
 
     def finish(self, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
         if not optimizer.state:
-            raise UserError("Every update was skipped, because its gradient wasn't finite, so no model is written")
+            raise UserError(
+                "Every update was skipped, for want of groups or of a finite gradient, so no model is written"
+            )
         with waiting("Writing the model and the report"):
             if policy.lora_config:
                 export_adapter(self.folder / "adapter", policy)

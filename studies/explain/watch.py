@@ -10,14 +10,13 @@ from torch import Tensor
 
 import grpo
 from judges import Judges
-from rewards import EXTRA_TERMS, Group
+from rewards import Group, check_terms
 from runtime.cluster import Cluster
 from runtime.cluster.loader import Schedule
 from runtime.data.splits import load_splits
 from runtime.errors import UserError
 from runtime.progress import waiting
 from runtime.run import Run
-from runtime.run.figures import check_terms
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Step:
 
 
 def watch_step(s: grpo.Settings, judges: Judges | None = None) -> Step:
-    check_terms(EXTRA_TERMS, s.weights)
+    check_terms(s.weights)
     cluster, examples = Cluster(), load_splits(s, s.out / "images")[0].examples
     if len(examples) < 2:
         raise UserError(f"{s.data} has one image, and two updates need two")

@@ -26,11 +26,9 @@ from runtime.engine.transformers_engine import TransformersEngine
 from runtime.errors import UserError
 from runtime.files import read_lines
 from studies import ablation, coco_queries, drawn, photos, supervised, world
-from studies.ablation_report import calls_to_reach
 from studies.rule_judges import RULE_JUDGES
 from tests.evaluation import coco, summary, write
 from tests.helpers import LetterJudge, final_weights, noise, same_weights
-from tests.release.commands import lost_study_keys
 
 SCENES = [world.scene(f"test-{i}") for i in range(200)]
 
@@ -147,15 +145,29 @@ def test_the_ablations_measures_by_hand(tmp_path):
     assert (scores["hallucination"], scores["hallucination_on_other_scene"]) == (1 / (len(true) + 1), 1)
 
 
+def test_the_ablations_table_pairs_an_arm_with_the_start_and_with_its_twin(tmp_path):
+    def seeds(*completeness):
+        rest = {"hallucination": 0.25, "hallucination_on_other_scene": 1, "sentences": 2}
+        return [rest | {"completeness": each, "greedy": rest | {"completeness": 1}} for each in completeness]
+
+    results = {
+        "no RL": seeds(0.1, 0.2, 0.3),
+        "a": seeds(0.2, 0.3, 0.4),
+        "a" + ablation.UNIFORM: seeds(0.19, 0.28, 0.37),
+    }
+    ablation._report(tmp_path, results)
+    table = (tmp_path / "results.md").read_text()
+    assert "| a | 30.00 | 25.00 | 100.00 | 25.00 | 100.00 | 2.00 | 0.50 |" in table
+    assert "the start | +10.0 [+10.0, +10.0] |" in table and "uniform | +2.0 [-0.5, +4.5] |" in table
+
+
 def test_any_caption_answers_the_easy_queries_and_only_those(tmp_path):
     (example,) = load_dataset(world.write_scenes(tmp_path, "some", 1, easy=4)).examples
     verdicts = RULE_JUDGES.completeness.answer([("Nonsense.", query) for query in example.queries])
     assert [each.score for each in verdicts] == [1] * 4 + [0] * 3 * len(world.scene("some-0").cells)
 
 
-def test_calls_and_intervals_by_hand():
-    curve = [{"completeness": c, "queries_asked": n} for c, n in ((0.4, 0), (0.6, 100), (0.5, 200), (0.7, 300))]
-    assert [calls_to_reach(curve, target) for target in (0.3, 0.55, 0.65)] == approx([0, 75, 275])
+def test_intervals_by_hand():
     assert with_interval([1, 2, 3]) == "+2.0 [-0.5, +4.5]"  # 4.303 / √3 = 2.48
     assert with_interval([1, 2, 3], shared=6) == "+2.0 [-4.5, +8.5]" and with_interval([-0.01]) == "+0.0"
 
@@ -168,11 +180,8 @@ def test_the_quick_ablation_runs_every_arm_and_resumes(tmp_path, monkeypatch):
     first = summary(tmp_path)
     assert list(first["arms"]) == ["no RL", *ablation.ARMS]
     assert {(s.alpha, s.dynamic_sampling) for s in trained} >= {(0, True), (1, True), (0.05, False), (0.95, True)}
-    assert [point["step"] for point in first["arms"]["full"][0]["curve"]] == [0, 1]
-    assert first["arms"]["full"][0]["curve"][1]["queries_asked"] > 0
     assert "correctness only" in (tmp_path / "results.md").read_text() and (tmp_path / "ablation.png").exists()
     assert "correctness only" in (tmp_path / "compare" / "report.html").read_text()
-    assert lost_study_keys("ablation", tmp_path) == []
 
     monkeypatch.setattr(ablation, "ARMS", {name: ablation.ARMS[name] for name in ("full", "correctness only")})
     kept = (tmp_path / "seed-0" / "correctness-only" / "metrics.jsonl").read_text()  # with its timings
@@ -199,10 +208,14 @@ def test_arms_of_the_drawn_world_share_a_start_and_are_compared(tmp_path, monkey
     command("--seeds", "3", "4")
     runs = json.loads((tmp_path / "compare" / "compare.json").read_text())["arms"]
     assert runs == {
-        name: [str(tmp_path / "runs" / folder / f"seed-{seed}") for seed in (3, 4)]
-        for name, folder in [("lora_rank=0, lr=0.0003", "baseline"), ("lora_rank=2, lr=1e-05", "lora_rank-2-lr-1e-05")]
+        name: [str(tmp_path / "runs" / name / f"seed-{seed}") for seed in (3, 4)]
+        for name in ("baseline", "lora_rank-2-lr-1e-05")
     }
-    assert next(iter(runs)) == "lora_rank=0, lr=0.0003"
+    assert next(iter(runs)) == "baseline"
+    command("--seeds", "5", "--name", "edited", "--baseline", "edited")  # only its name tells it from the baseline
+    assert list(json.loads((tmp_path / "compare" / "compare.json").read_text())["arms"]) == ["edited", *runs]
+    with pytest.raises(SystemExit, match=r"--baseline editted is no arm.*baseline, edited"):
+        command("--baseline", "editted")
     with pytest.raises(SystemExit, match="--lr: was"):
         command("--seeds", "3", "--name", "baseline", "--", "--lr", "1")
     with pytest.raises(SystemExit, match="training-scenes: was 4"):

@@ -1,5 +1,6 @@
 """Writes that survive a kill or a full disk: a half-written file or folder never bears its name."""
 
+import hashlib
 import json
 import math
 import os
@@ -28,39 +29,43 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path. The file or folder made there takes `path`'s place once it is safely on disk."""
+    """Yield a scratch path. The file made there then takes `path`'s place, and so does a folder, if that is free."""
     scratch = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             _delete(scratch)
             yield scratch
-            for each in [*(scratch.rglob("*") if scratch.is_dir() else []), scratch]:
-                _flush(each)
-            old = _set_aside(path) if path.is_dir() else None
-            scratch.replace(path)
-            _flush(path.parent)
-            if old:
-                shutil.rmtree(old)
+            move(scratch, path)
     finally:
         _delete(scratch)
 
 
+def move(scratch: Path, path: Path) -> None:
+    """Rename a file or a folder, once it is safely on disk."""
+    for each in [*scratch.rglob("*"), scratch]:
+        _flush(each)
+    path.parent.mkdir(exist_ok=True)
+    scratch.replace(path)
+    _flush(path.parent)
+
+
 def remove_folder(path: Path) -> None:
-    shutil.rmtree(_set_aside(path))
-
-
-def _set_aside(path: Path) -> Path:
-    """Rename a folder before it is deleted, so that a half-deleted one is never taken for a whole one."""
-    doomed = path.with_name(f".{path.name}.old.partial")
+    """It is renamed first, so that a half-deleted one is never taken for a whole one."""
+    doomed = path.with_name(f".{path.name}.partial")
     _delete(doomed)
-    return path.rename(doomed)
+    shutil.rmtree(path.rename(doomed))
 
 
 def remove_leftovers(folder: Path) -> None:
     """Delete what a killed process was writing or deleting in `folder`."""
     for path in folder.glob(".*.partial"):
         _delete(path)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def user_cache() -> Path:

@@ -1,7 +1,6 @@
 """A folder serves one command at a time, and only the experiment that began in it."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +11,6 @@ import filelock
 from runtime.errors import UserError
 from runtime.files import read_json, writing
 from runtime.settings import flag
-
-REPORT = "<title>CCCaption: "  # what marks a report.html as written here
 
 
 @contextmanager
@@ -35,34 +32,24 @@ def locked(lock: Path, subject: Path) -> Iterator[None]:
 @contextmanager
 def claimed(folder: Path, record: str, outputs: Sequence[str] = ("[!.]*",)) -> Iterator[None]:
     """Lock the folder. Without its `record` it is someone else's, and must hold none of the patterns in `outputs`."""
-    taken = [path.name for pattern in outputs for path in folder.glob(pattern)]
+    taken = [path.relative_to(folder) for pattern in outputs for path in folder.glob(pattern)]
     if taken and not (folder / record).exists():
         raise UserError(f"{folder} holds {taken[0]} but no {record} of this command; give --out a folder of its own")
     with locked(folder / ".lock", folder):
         yield
 
 
-def refuse_foreign(path: Path, mark: str) -> None:
-    """Refuse to replace a file unless it is empty or, like the command's own, has the pattern `mark` near its start."""
-    if not path.exists():
-        return
-    if path.is_file():
-        with writing(path), path.open("rb") as file:
-            start = file.read(4096)
-        if not start or re.search(mark.encode(), start):
-            return
-    raise UserError(f"{path} wasn't written by this command, which would write over it; move it, or use another --out")
-
-
 def read_record(path: Path, **expected: Any) -> dict[str, Any]:
     """What a folder says of its experiment, or nothing if it is new. `expected` gives its format and its kind."""
-    record = read_json(path) if path.exists() else None
-    for key, value in expected.items() if path.exists() else ():
+    if not path.exists():
+        return {}
+    record = read_json(path)
+    for key, value in expected.items():
         if not isinstance(record, dict) or record.get(key) != value:
             raise UserError(
                 f"{path} is another command's, or a later release's: its {key} isn't {value}. Use another --out"
             )
-    return record or {}
+    return record
 
 
 def as_recorded(values: dict[str, Any]) -> dict[str, Any]:

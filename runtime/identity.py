@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from runtime.errors import UserError
-from runtime.files import read_json, user_cache
+from runtime.files import file_digest, read_json, user_cache
 
 DIGEST = "_digest"  # in a record of settings, a model in a folder has its identity under its key and this
 
@@ -88,8 +88,7 @@ def _file_hash(path: Path) -> str:
         with contextlib.suppress(OSError):
             if len(known := kept.read_text()) == 64:
                 return known
-        with path.open("rb") as file:
-            file_hash = hashlib.file_digest(file, "sha256").hexdigest()
+        file_hash = file_digest(path)
     except OSError as error:
         raise UserError(f"{path}: can't read this file of the model: {error.strerror}") from error
     if status.st_size >= _LARGE_BYTES:

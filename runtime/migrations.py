@@ -5,11 +5,17 @@ of its sampler's start name the `revision` of the corrections that they were wri
 releases name none.
 """
 
+import json
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from runtime.folders import read_record
+from runtime.manifest import Manifest
 
 REVISION = 1
 
@@ -83,6 +89,25 @@ def set_old_validations_aside(folder: Path) -> list[str]:
         return []
     kept = (folder / "validation.jsonl").rename(folder / "validation-before-upgrade.jsonl")
     return [f"Its earlier validations used other images or queries. They are kept in {kept}"]
+
+
+def adopt_built_files(manifest: Manifest) -> None:
+    """The builder's work folder used to hold the digests of its training files in written.json."""
+    folder = manifest.path.parent
+    if not manifest.path.exists() and (written := read_record(folder / "written.json", format=1).get("files")):
+        manifest.adopt([folder / "summary.json", folder / "report.html"])
+        for digest, name in written.items():
+            manifest.record({folder / name: digest})
+
+
+def adopt_captions(manifest: Manifest, path: Path, replies: Iterable[str]) -> None:
+    """A captions file with no manifest is ours if it holds saved `replies`, and nothing that a user added."""
+    keys = {"image", "caption", "truncated", "model", "format", "sample", "captioning", "run"}
+    if not manifest.path.exists() and path.is_file():
+        with suppress(AttributeError, KeyError, RecursionError, TypeError, ValueError):
+            rows, saved = map(json.loads, path.read_bytes().splitlines()), set(replies)
+            if all(row.keys() <= keys and row["caption"] in saved for row in rows):
+                manifest.adopt([path])
 
 
 def older_reply_setups(model: str, setup: list[Any], on_gpu: bool) -> list[list[Any]]:

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from runtime.data.queries import Query
-from runtime.files import replacing, write_lines
+from runtime.files import write_lines, writing
 from runtime.seeds import random_stream
 
 PLACES = ("northwest", "north", "northeast", "west", "centre", "east", "southwest", "south", "southeast")
@@ -114,10 +114,10 @@ def write_scenes(folder: Path, split: str, size: int, easy: int = 0) -> Path:
     path = folder / f"{split}.jsonl"
     if not path.exists():
         scenes = [scene(f"{split}-{i}") for i in range(size)]
-        with replacing(folder / split) as pictures:
-            pictures.mkdir()
+        with writing(folder):  # the file below comes last, and says that they are whole
+            (folder / split).mkdir(parents=True, exist_ok=True)
             for each in scenes:
-                draw(each).save(pictures / f"{each.name}.png")
+                draw(each).save(folder / split / f"{each.name}.png")
         write_lines(path, [{"image": f"{split}/{each.name}.png", "queries": _queries(each, easy)} for each in scenes])
     return path
 

@@ -1,6 +1,7 @@
 """Whole runs, through the real loop, in this process."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -176,8 +177,8 @@ def test_another_experiment_is_refused_by_name_and_nothing_is_lost(settings, tmp
 
 
 def test_a_folder_of_something_else_is_left_alone(settings):
-    (settings.out / "final").mkdir(parents=True)
-    with pytest.raises(UserError, match="holds final but no config"):
+    shutil.copytree(settings.policy, settings.out / "final")
+    with pytest.raises(UserError, match=r"holds final/model\.safetensors but no config"):
         quick(settings)
 
 

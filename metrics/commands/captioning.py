@@ -1,6 +1,5 @@
 """The `caption` command: one model over folders and benchmark files."""
 
-import json
 import os
 import sys
 from dataclasses import dataclass
@@ -22,10 +21,10 @@ from runtime.chat.models import ChatModels
 from runtime.data.repeats import repeats_itself
 from runtime.data.rows import ROW_FORMAT
 from runtime.errors import UserError
-from runtime.files import path_from, write_lines, writing
+from runtime.files import path_from, write_lines
+from runtime.manifest import MANIFEST, Manifest
+from runtime.migrations import adopt_captions
 from runtime.seeds import derive_seed
-
-_KEYS = {"image", "caption", "truncated", "model", "format"}  # of a row, beside "sample", "captioning" and "run"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +62,9 @@ def caption(s: CaptionSettings) -> None:
     protect_inputs(s.data, [s.out, journal, unpacked, incomplete])
     with ChatModels(s, journal) as models, opened_data(s, unpacked, questions=False) as (references, left_out):
         protect_inputs([each.path for each in references], [s.out])
-        _refuse_foreign(s, journal)
+        manifest = Manifest(s.out.with_name(f".{s.out.name}{MANIFEST}"))
+        adopt_captions(manifest, s.out, (line["text"] for line, _ in read_journal(journal)))
+        manifest.refuse_foreign([s.out])
         skip_bad = s.skip_bad_images or s.skip_bad_rows
         remedy = "" if skip_bad else "\nFix them, or leave them out with --skip-bad-images"
         images = require_images(_subset(references, s), remedy, skip_bad=skip_bad)
@@ -80,13 +81,13 @@ def caption(s: CaptionSettings) -> None:
             for each, sample in jobs
         ]
         replies = models.ask(s.model, asks, "Captioning")
-        _write_captions(s, jobs, replies, incomplete)
+        _write_captions(s, jobs, replies, incomplete, manifest)
         for reason, count in left_out.items():
             print(f"Left out {count:,} {reason}.")
 
 
 def _write_captions(
-    s: CaptionSettings, jobs: list[tuple[Reference, int]], replies: list[Reply], incomplete: Path
+    s: CaptionSettings, jobs: list[tuple[Reference, int]], replies: list[Reply], incomplete: Path, manifest: Manifest
 ) -> None:
     rows, warnings = [], []
     asked = {name: getattr(s, name) for name in CAPTIONING}
@@ -104,37 +105,18 @@ def _write_captions(
         rows[0]["run"] = run
     sys.stderr.writelines(warnings)
     if len(warnings) > MOST_UNSCORED * len(jobs):
-        write_lines(incomplete, rows)
+        with manifest.replacing(incomplete) as scratch:
+            write_lines(scratch, rows)
         raise UserError(
             f"{len(warnings):,} of {len(jobs):,} captions are missing, so scores of the rest may be untypical. They "
             f"are in {incomplete}, and {s.out} isn't written. The warnings give the causes, and the same command asks "
             "only for what is missing"
         )
-    write_lines(s.out, rows)
-    incomplete.unlink(missing_ok=True)
+    with manifest.replacing(s.out) as scratch:
+        write_lines(scratch, rows)
+    manifest.remove(incomplete)
     print(f"{len(rows):,} captions in {s.out}; {sum(each.truncated for each in replies):,} reached --max-new-tokens.")
     print(f"{sum(repeats_itself(each.text) for each in replies) / len(rows):.1%} of them repeat themselves.")
-
-
-def _refuse_foreign(s: CaptionSettings, journal: Path) -> None:
-    """Replace only captions that can be had again: those in the log or, if that is gone, this model's."""
-    if not s.out.exists():
-        return
-    saved = {line["text"] for line, _ in read_journal(journal)}
-
-    def is_own(text: bytes) -> bool:
-        try:
-            row = json.loads(text)
-            is_known = row["caption"] in saved if saved else Path(row["model"]) == Path(s.model)
-        except (KeyError, RecursionError, TypeError, ValueError):
-            return False
-        return is_known and row.keys() - {"sample", "captioning", "run"} == _KEYS
-
-    with writing(s.out):
-        if not (s.out.is_file() and all(map(is_own, s.out.read_bytes().splitlines()))):
-            raise UserError(
-                f"{s.out} wasn't written by this command, or was edited since; move it, or use another --out"
-            )
 
 
 def _subset(references: list[Reference], s: CaptionSettings) -> list[Reference]:

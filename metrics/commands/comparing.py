@@ -11,7 +11,7 @@ import tyro
 from metrics.metric import Metric
 from metrics.results.arms import arms_table, score_arms
 from metrics.results.compare import compare_results, refuse_shortfalls, table
-from metrics.results.folder import RESULT_FORMAT, read_result
+from metrics.results.folder import RESULT_FORMAT, comparison_folder, read_result
 from metrics.results.intervals import OVERALL
 from metrics.results.matching import match_lengths, matched_table
 from metrics.results.report import write_evaluation_report
@@ -19,7 +19,6 @@ from metrics.results.run_report import write_run_comparison
 from metrics.results.runs import pool_seeds, read_run
 from runtime.errors import UserError
 from runtime.files import write_text
-from runtime.folders import REPORT, refuse_foreign
 from runtime.identity import aligned
 
 
@@ -37,7 +36,6 @@ def compare(s: CompareSettings, metrics: Sequence[Metric]) -> None:
     results = [read_result(path, metrics) for path in s.results]
     if len(results) < 2:
         raise UserError("Give two or more result folders, the baseline first")
-    _check_out(s.out)
     firsts = {result.metric.name: result for result in reversed(results)}
     results = [replace(each, judge=aligned(each.judge, firsts[each.metric.name].judge)) for each in results]
     comparisons = compare_results(results, s.allow_mismatch)
@@ -59,29 +57,20 @@ def compare(s: CompareSettings, metrics: Sequence[Metric]) -> None:
             "warnings": each.warnings + each.shortfalls,
         }
     tables += by_arm  # last, where the terminal leaves them in view
-    write_text(s.out / "compare.json", json.dumps({"format": RESULT_FORMAT} | figures, indent=2, default=vars) + "\n")
-    write_text(s.out / "compare.md", "\n".join(each.markdown() for each in tables))
-    write_evaluation_report(s.out, comparisons, tables, max(0, s.report_images))
+    with comparison_folder(s.out) as scratch:
+        record = {"format": RESULT_FORMAT} | figures
+        write_text(scratch / "compare.json", json.dumps(record, indent=2, default=vars) + "\n")
+        write_text(scratch / "compare.md", "\n".join(each.markdown() for each in tables))
+        write_evaluation_report(scratch, comparisons, tables, max(0, s.report_images))
     print("\n\n".join(each.text() for each in tables))
     print(f"Markdown: {s.out / 'compare.md'}\nReport: {s.out / 'report.html'}")
     refuse_shortfalls([line for each in comparisons for line in each.shortfalls])
 
 
 def compare_runs(folders: Sequence[Path], out: Path) -> None:
-    _check_out(out)
-    if (out / "curves.png").exists() and not (out / "compare.json").exists():
-        raise UserError(f"{out / 'curves.png'} wasn't written by this command; move it, or use another --out")
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise UserError("One run folder is named twice; give each run once")
     write_run_comparison(out, pool_seeds([read_run(folder) for folder in folders]))
-
-
-def _check_out(out: Path) -> None:
-    if any((out / name).exists() for name in ("summary.json", "config.json", "study.json")):
-        raise UserError(f"{out} has a report of its own; give --out another folder")
-    refuse_foreign(out / "compare.json", r'^\{\s*"format": 1,\s*(".*": \{\s*"names": |"arms": )')
-    refuse_foreign(out / "compare.md", r"^## .*\s+\| (data \| score|run \| seeds) \|")
-    refuse_foreign(out / "report.html", REPORT)
 
 
 def _named(by_dataset: dict[str, Any]) -> dict[str, Any]:

@@ -19,15 +19,14 @@ from metrics.commands.settings import LARGE_JUDGE, DataSettings, ResultSettings,
 from metrics.items import LENGTH, Item
 from metrics.metric import Metric
 from metrics.results.compare import comparison, refuse_shortfalls, table
-from metrics.results.folder import RESULT_FORMAT, Result, write_result
+from metrics.results.folder import Result, result_folder, write_result
 from metrics.results.report import write_evaluation_report, write_thumbnails
 from runtime.chat import ChatSettings
 from runtime.chat.models import ChatModels
 from runtime.errors import UserError
-from runtime.files import writing
-from runtime.folders import REPORT, read_record, refuse_foreign
 from runtime.gpus import require_gpu
 from runtime.identity import with_digests
+from runtime.manifest import Manifest
 
 _OUTPUTS = ("summary.json", "items.jsonl", "report.html", "pictures", "replies.jsonl", ".unpacked")
 
@@ -38,6 +37,7 @@ class Evaluation:
 
     metric: Metric
     settings: ResultSettings
+    manifest: Manifest
     models: ChatModels
     references: list[Reference]
     left_out: Counter[str]  # by reason
@@ -93,30 +93,27 @@ class Evaluation:
         data = digest_references(self.references)
         result = Result(s.out, self.metric, name, with_digests(judge), data, items, dict(+self.left_out))
         result = replace(result, captioning=self.captioning, scoring=self.scoring, run=self.trained)
-        with writing(s.out):
-            write_result(result)
-        write_thumbnails(result, self.references, s.report_images)
         alone = comparison([result])
         figures = table(alone)
-        write_evaluation_report(s.out, [alone], [figures], s.report_images)
+        with self.manifest.filling(s.out, last="summary.json") as scratch:
+            write_result(result := replace(result, folder=scratch))
+            write_thumbnails(result, self.references, s.report_images)
+            write_evaluation_report(scratch, [replace(alone, results=[result])], [figures], s.report_images)
         print(f"{figures.text()}\nReport: {s.out / 'report.html'}")
         refuse_shortfalls(alone.shortfalls)
 
 
 def evaluate(metric: Metric, s: ResultSettings) -> None:
-    if any((s.out / name).exists() for name in ("config.json", "study.json", "compare.json")):
-        raise UserError(
-            f"{s.out} holds a training run, a model, a study or a comparison; give --out a folder of its own"
-        )
     protect_inputs([*s.data_paths(), *getattr(s, "captions", ())], [s.out / name for name in _OUTPUTS])
-    read_record(s.out / "summary.json", format=RESULT_FORMAT, command=metric.name)
-    refuse_foreign(s.out / "items.jsonl", r'^\{"dataset": .*"image": .*"ratios": ')
-    refuse_foreign(s.out / "report.html", REPORT)
     require_gpu(getattr(s, "engine", None), [LARGE_JUDGE], getattr(s, "judge", ""))
     running = s if isinstance(s, ChatSettings) else ChatSettings()
     data = opened_data(s, s.out / ".unpacked", metric.reads_questions)
-    with ChatModels(running, s.out / "replies.jsonl") as models, data as (references, left_out):
-        metric.run(s, Evaluation(metric, s, models, references, left_out, s.name))
+    with (
+        result_folder(s.out, metric.name) as manifest,
+        ChatModels(running, s.out / "replies.jsonl") as models,
+        data as (references, left_out),
+    ):
+        metric.run(s, Evaluation(metric, s, manifest, models, references, left_out, s.name))
 
 
 def require_scores(items: Sequence[Item]) -> None:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -15,8 +16,18 @@ from metrics.results.intervals import OVERALL, denominator, estimate
 from runtime.data.repeats import repeats_itself
 from runtime.errors import UserError
 from runtime.files import read_json, read_lines, write_lines, write_text
+from runtime.folders import locked, read_record
+from runtime.manifest import MANIFEST, Manifest
 
 RESULT_FORMAT = 1
+
+_RECORDS = {  # what a folder with each of these holds
+    "config.json": "a training run or a model",
+    "study.json": "a study",
+    "summary.json": "a result",
+    "compare.json": "a comparison",
+}
+_THUMBNAILS = f"pictures/{'[0-9a-f]' * 16}.jpg"
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,35 @@ class Result:
 
     def thumbnail(self, item: Item) -> Path:
         return self.folder / "pictures" / f"{_image_key(item)}.jpg"
+
+
+def result_folder(out: Path, command: str) -> AbstractContextManager[Manifest]:
+    """Keep other commands out, and refuse a folder in which this one would replace what it didn't write."""
+    return _reserved(out, "summary.json", ["items.jsonl", _THUMBNAILS], command=command)
+
+
+@contextmanager
+def comparison_folder(out: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose files then replace the comparison in `out`."""
+    with (
+        _reserved(out, "compare.json", ["compare.md", "curves.png"]) as manifest,
+        manifest.filling(out, last="compare.json") as scratch,
+    ):
+        yield scratch
+
+
+@contextmanager
+def _reserved(out: Path, record: str, patterns: list[str], **kind: str) -> Iterator[Manifest]:
+    with locked(out / ".lock", out):
+        for name, held in _RECORDS.items():
+            if name != record and (out / name).exists():
+                raise UserError(f"{out} holds {held}; give --out a folder of its own")
+        manifest = Manifest(out / MANIFEST)
+        files = [path for pattern in (record, "report.html", *patterns) for path in out.glob(pattern)]
+        if read_record(out / record, format=RESULT_FORMAT, **kind):
+            manifest.adopt(files)
+        manifest.refuse_foreign(files)
+        yield manifest
 
 
 def shown_images(items: Sequence[Item], most: int) -> list[Item]:

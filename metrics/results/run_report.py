@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from metrics.results.folder import RESULT_FORMAT
+from metrics.results.folder import RESULT_FORMAT, comparison_folder
 from metrics.results.runs import Arm, differences
 from metrics.results.seeds import LEAST_SEEDS, as_cell, over_seeds
 from runtime.files import write_bytes, write_text
@@ -43,18 +43,19 @@ def write_run_comparison(out: Path, arms: Sequence[Arm]) -> None:
     plot = _plot(arms, scores)
     folders = {arm.name: [str(run.folder) for run in arm.runs] for arm in arms}
     record = {"format": RESULT_FORMAT, "arms": folders, "held_out": finals, "warnings": warnings}
-    write_text(out / "compare.json", json.dumps(record, indent=2) + "\n")
-    write_text(out / "compare.md", "\n".join(each.markdown() for each in tables))
-    write_bytes(out / "curves.png", plot)
-    write_page(
-        out / "report.html",
-        title="Training runs",
-        lead="Scores are the training judges' own. A line is the mean over seeds, and its band spans the seeds.",
-        figure=("Each score by step", plot),
-        tables=tables,
-        sections={},
-        settings={name: ", ".join(own) for name, own in folders.items()},
-    )
+    with comparison_folder(out) as scratch:
+        write_text(scratch / "compare.json", json.dumps(record, indent=2) + "\n")
+        write_text(scratch / "compare.md", "\n".join(each.markdown() for each in tables))
+        write_bytes(scratch / "curves.png", plot)
+        write_page(
+            scratch / "report.html",
+            title="Training runs",
+            lead="Scores are the training judges' own. A line is the mean over seeds, and its band spans the seeds.",
+            figure=("Each score by step", plot),
+            tables=tables,
+            sections={},
+            settings={name: ", ".join(own) for name, own in folders.items()},
+        )
     print("\n\n".join(each.text() for each in tables))
     print(f"Markdown: {out / 'compare.md'}\nPlot: {out / 'curves.png'}\nReport: {out / 'report.html'}")
 

@@ -1,11 +1,9 @@
 """Write generated queries as training files, with a summary of what each filter took and a page to check them on."""
 
-import json
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,10 @@ from runtime.builder.photos import LeftOut, Selection, check_name
 from runtime.data.queries import LETTERS, Query
 from runtime.data.rows import ROW_FORMAT
 from runtime.errors import UserError
-from runtime.files import as_lines, write_text
-from runtime.folders import REPORT, read_record, refuse_foreign
+from runtime.files import as_lines, write_json, write_text
+from runtime.folders import as_recorded
+from runtime.manifest import MANIFEST, Manifest
+from runtime.migrations import adopt_built_files
 from runtime.progress import waiting
 from runtime.report.page import Card, Text, as_png, new_figure, thumbnail, write_page
 from runtime.report.tables import Table
@@ -24,7 +24,7 @@ from runtime.seeds import derive_seed, random_stream
 
 QUERIES_FORMAT = 1  # of the files in the work folder
 
-_WORK_FILES = ("replies.jsonl", "summary.json", "report.html")
+_WORK_FILES = ("replies.jsonl", "summary.json", "report.html", MANIFEST)
 _SHOWN_IMAGES = 50
 _PRINTED_ROWS = 10  # of the photos left out; summary.json has them all
 _STAGES = ("invalid", "the judge gave no verdict", "unrelated", "answered blind", "near-duplicate")
@@ -48,13 +48,11 @@ class TrainingSetWriter:
         if val_out and val_out.resolve() == out.resolve():
             raise UserError("--val-out and --out name the same file; give the validation set its own")
         self.folder = out.with_name(f"{out.name}.work")
-        self._record = self.folder / "written.json"  # the path of each file written from here, by its digest
-        own = [self.folder, self._record, *(self.folder / name for name in _WORK_FILES)]
+        own = [self.folder, *(self.folder / name for name in _WORK_FILES)]
         if val_out and val_out.resolve() in [path.resolve() for path in own]:
             raise UserError(f"{val_out} is where --out keeps its work; name another --val-out")
-        refuse_foreign(self.folder / "summary.json", r'"labels": "model-labelled"')
-        refuse_foreign(self.folder / "report.html", REPORT)
-        refuse_foreign(self._record, r'"files": \{')
+        self._manifest = Manifest(self.folder / MANIFEST)
+        adopt_built_files(self._manifest)
         self._prefixes = {path: _relative(photos, path.parent) for path in self._files}  # of each file's images
         for prefix in self._prefixes.values():
             check_name(prefix, f"the path {str(photos)!r}")
@@ -82,11 +80,10 @@ class TrainingSetWriter:
         with waiting("Writing the training set"):
             splits = dict(zip(self._files, map(self._balanced, self._split(images, families)), strict=True))
             texts = {path: as_lines([self._row(each, path) for each in own]) for path, own in splits.items()}
-        digests = {sha256(text.encode()).hexdigest(): _relative(path, self.folder) for path, text in texts.items()}
-        written = self._refuse_others_files()
-        write_text(self._record, json.dumps({"format": QUERIES_FORMAT, "files": written | digests}))
+        self._refuse_others_files()
         for path, text in texts.items():
-            write_text(path, text)
+            with self._manifest.replacing(path) as scratch:
+                write_text(scratch, text)
 
         values = [each.diversity for each in images]
         spread = dict(zip(("min", "q1", "median", "q3", "max"), np.quantile(values, np.linspace(0, 1, 5)), strict=True))
@@ -103,21 +100,23 @@ class TrainingSetWriter:
             "left_out": [vars(each) for each in left_out],
             "settings": settings,
         }
-        write_text(self.folder / "summary.json", json.dumps(summary, indent=2, default=str) + "\n")
+        with self._manifest.replacing(self.folder / "summary.json") as scratch:
+            write_json(scratch, as_recorded(summary))
         note = f"{reached:,} of {len(images):,} images reach τ. An image has {queries / len(images):.1f} queries."
         quartiles = Table("Diversity", [list(spread), [f"{value:.3f}" for value in spread.values()]], [note])
         tables = [queries_table, quartiles, *listed]
         rows = sorted((each for own in splits.values() for each in own), key=lambda each: derive_seed(each.image))
         cards = [self._card(each) for each in rows[:_SHOWN_IMAGES]]
-        write_page(
-            self.folder / "report.html",
-            title=self._files[0].name,
-            lead="These queries are model-labelled, and some are wrong. Check them against the pictures.",
-            figure=("The diversity of each image's queries", _spread_plot(values, threshold)),
-            tables=tables,
-            sections={f"{len(cards)} of {len(rows):,} images": cards},
-            settings=settings,
-        )
+        with self._manifest.replacing(self.folder / "report.html") as scratch:
+            write_page(
+                scratch,
+                title=self._files[0].name,
+                lead="These queries are model-labelled, and some are wrong. Check them against the pictures.",
+                figure=("The diversity of each image's queries", _spread_plot(values, threshold)),
+                tables=tables,
+                sections={f"{len(cards)} of {len(rows):,} images": cards},
+                settings=settings,
+            )
         print("\n\n".join(table.text() for table in tables))
         print(*(f"{len(own):,} images in {path}" for path, own in splits.items()), sep="\n")
         print(f"Report: {self.folder / 'report.html'}")
@@ -160,16 +159,11 @@ class TrainingSetWriter:
         ]
         return Card(f"{each.image}, V = {each.diversity:.3f}", thumbnail(self._photos / each.image), texts)
 
-    def _refuse_others_files(self) -> dict[str, str]:
-        """Returns the record of its own."""
-        written = read_record(self._record, format=QUERIES_FORMAT).get("files", {})
-        for path in filter(os.path.exists, self._files):
-            if not path.is_file() or sha256(path.read_bytes()).hexdigest() not in written:
-                raise UserError(f"{path} wasn't written by this command, or was edited since; move it, or name another")
-        earlier = {(self.folder.resolve() / name).resolve() for name in written.values()}
-        for path in filter(os.path.exists, earlier - {path.resolve() for path in self._files}):
+    def _refuse_others_files(self) -> None:
+        outputs = [*self._files, self.folder / "summary.json", self.folder / "report.html"]
+        self._manifest.refuse_foreign(outputs)
+        for path in {each.resolve() for each in self._manifest.files()} - {each.resolve() for each in outputs}:
             raise UserError(f"{path} was split off before, and would now overlap; name it as --val-out, or delete it")
-        return written
 
 
 def _relative(path: Path, start: Path) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from runtime.cluster.policy import Policy, gathered
 from runtime.errors import UserError
-from runtime.files import read_json, remove_folder, replacing, writing
+from runtime.files import read_json, replacing, writing
 from runtime.migrations import REVISION
 
 CHECKPOINT_FORMAT = 1
@@ -21,7 +21,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's
 
 
 def list_checkpoints(run_folder: Path) -> list[Path]:
-    """The complete checkpoints, oldest first."""
+    """Oldest first. One appears only when it is whole."""
     found = (path for path in (run_folder / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name))
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
@@ -60,7 +60,10 @@ def save_checkpoint(
         (folder / "state.json").write_text(json.dumps(state))
     for old in list_checkpoints(run_folder)[:-keep]:
         with writing(old):
-            remove_folder(old)
+            for name in ("state.json", *(f"{each}.safetensors" for each in files)):
+                (old / name).unlink(missing_ok=True)
+            if not any(old.iterdir()):  # the user's own files stay
+                old.rmdir()
 
 
 @torch.no_grad()

@@ -14,15 +14,32 @@ from runtime.cluster import lora
 from runtime.cluster.policy import Policy
 from runtime.engine.models import ModelSpec
 from runtime.errors import UserError
-from runtime.files import read_json, replacing, writing
+from runtime.files import file_digest, read_json, writing
+from runtime.manifest import MANIFEST, Manifest
 from runtime.run.checkpoints import collect
+
+_FILES = """config.json generation_config.json model.safetensors model-*-of-*.safetensors model.safetensors.index.json
+    processor_config.json tokenizer.json tokenizer_config.json chat_template.jinja best.json adapter_config.json
+    adapter_model.safetensors"""
+
+
+def check_place(folder: Path, is_stored: bool) -> None:
+    """Refuse a folder in which an export would replace the user's files. One that `is_stored` has no manifest."""
+    if folder.is_file():
+        raise UserError(f"{folder} is a file, and the run writes a folder there; move it")
+    manifest = Manifest(folder.parent / MANIFEST)
+    files = [path for pattern in _FILES.split() for path in folder.glob(pattern)]
+    if is_stored:
+        manifest.record({path: file_digest(path) for path in files})
+    manifest.refuse_foreign(files)
 
 
 def export_model(folder: Path, policy: Policy, **records: Any) -> None:
     """Write the model in fp32 with its processor, for `from_pretrained` and vLLM. `records` become JSON files."""
     weights = _exact_weights(policy)
     if policy.cluster.is_main:
-        with replacing(folder) as scratch:
+        last = f"{next(iter(records), 'config')}.json"
+        with Manifest(folder.parent / MANIFEST).filling(folder, last) as scratch:
             _write_model(scratch, policy, weights)
             for name, record in records.items():
                 (scratch / f"{name}.json").write_text(json.dumps(record))
@@ -74,7 +91,7 @@ def export_adapter(folder: Path, policy: Policy) -> None:
         ((f"base_model.model.{n.replace('.default.', '.')}", p) for n, p in named), policy.cluster.is_main
     )
     if policy.cluster.is_main and policy.lora_config:
-        with replacing(folder) as scratch:
+        with Manifest(folder.parent / MANIFEST).filling(folder, "adapter_config.json") as scratch:
             policy.lora_config.save_pretrained(str(scratch))
             save_file(weights, scratch / "adapter_model.safetensors", {"format": "pt"})
 

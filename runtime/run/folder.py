@@ -14,13 +14,14 @@ from runtime.cluster import Cluster
 from runtime.cluster.launch import Warned, has_work_to_save, was_warned
 from runtime.cluster.policy import Policy
 from runtime.errors import UserError, refuse_unless_forced
-from runtime.files import append_lines, read_json, recover_log, remove_folder, remove_leftovers
+from runtime.files import append_lines, read_json, recover_log, remove_leftovers
 from runtime.folders import claimed
+from runtime.manifest import MANIFEST, Manifest
 from runtime.migrations import sampler_holds
 from runtime.progress import waiting
 from runtime.run.alarms import together
 from runtime.run.checkpoints import checkpoint_step, last_checkpoint, list_checkpoints, load_checkpoint, save_checkpoint
-from runtime.run.exports import export_adapter, export_model, try_export
+from runtime.run.exports import check_place, export_adapter, export_model, try_export
 from runtime.run.figures import before_and_after, brief
 from runtime.run.record import Record
 from runtime.run.report import write_training_report
@@ -30,7 +31,7 @@ from runtime.settings import RunSettings
 ROLLOUT_STEPS = 256  # the most steps that rollouts.jsonl holds, besides the first
 _LOGGED_GROUPS = 6  # of each step and each validation
 _LOGS = ("metrics.jsonl", "rollouts.jsonl", "validation.jsonl")
-_OUTPUTS = (*_LOGS, "checkpoints", "final", "best", "adapter", "report.html")
+_OUTPUTS = (*_LOGS, "checkpoints", "final/model*.safetensors", "report.html")
 
 
 class Run:
@@ -85,12 +86,12 @@ class Run:
                 self._check_room(policy)
 
     def _check_places(self) -> None:
-        for path in (self.folder / name for name in ("final", "adapter", "best")):
-            if path.is_symlink() or path.is_file():
-                raise UserError(f"{path} is a file or a link, and the run writes a folder there; move it")
-        best = self.folder / "best"
-        if self._keeps_best() and best.exists() and not (best / "best.json").exists():
-            raise UserError(f"{best} wasn't written by this run, which keeps its best model there; move it")
+        is_stored = not self.record.is_new and not (self.folder / MANIFEST).exists()
+        to_repeat = [path for path in self.folder.glob("exports/step-*") if path.name > f"step-{self.step:06}"]
+        for folder in (self.folder / "final", self.folder / "adapter", *to_repeat):
+            check_place(folder, is_stored)
+        if self._keeps_best():
+            check_place(self.folder / "best", is_stored and (self.folder / "best" / "best.json").exists())
 
     def _check_room(self, policy: Policy) -> None:
         s, last_step = self.settings, self.record.last_step
@@ -114,8 +115,10 @@ class Run:
     def _begin(self) -> tuple[dict[str, Any], int]:
         from accelerate.tracking import TensorBoardTracker, WandBTracker
 
-        if self.record.is_new and (self.folder / "best" / "best.json").exists():
-            remove_folder(self.folder / "best")  # the untrained model of a try that failed, perhaps with other settings
+        manifest = Manifest(self.folder / MANIFEST)
+        manifest.record({})  # only a stored run has none
+        if self.record.is_new:  # the untrained model of a try that failed, perhaps with other settings
+            manifest.remove(self.folder / "best")
         self.record.write()
         repeated, config = self.step + 1 if self.checkpoint else 0, self.record.config
         steps = recover_log(self.folder / "metrics.jsonl", lambda line: line["step"] < repeated)

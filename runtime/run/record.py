@@ -81,7 +81,7 @@ class Record:
 def _refuse_to_restart(folder: Path, config: dict[str, Any]) -> None:
     """Without a checkpoint a run starts again, which is right only if it was stopped before its first."""
     steps = len(read_lines(folder / "metrics.jsonl"))
-    has_work = steps > config["settings"]["save_every"] or any(folder.glob("final/*.safetensors"))
+    has_work = steps > config["settings"]["save_every"] or any(folder.glob("final/model*.safetensors"))
     if has_work and not last_checkpoint(folder):
         raise UserError(
             f"{folder} holds a run that took {steps:,} steps, but its checkpoints are gone, and starting again would "

@@ -26,7 +26,7 @@ _S = TypeVar("_S", bound=RunSettings)
 def begun_config(folder: Path) -> dict[str, Any]:
     """The config.json of the run in `folder`, or nothing if it failed before it had anything to lose."""
     config = read_record(folder / "config.json", format=RUN_FORMAT)
-    work = ("metrics.jsonl", "contributions.jsonl", "checkpoints", "final/*.safetensors")
+    work = ("metrics.jsonl", "contributions.jsonl", "checkpoints", "final/model*.safetensors")
     return config if any(any(folder.glob(pattern)) for pattern in work) else {}
 
 

@@ -221,7 +221,9 @@ def test_the_builder_goes_on_in_its_work_folder():
     assert_rewritten(commands.BUILD, "built/train.jsonl.work/summary.json")
     for path, then in before.items():
         assert_kept(read(path), then, path)
-    assert read("built/train.jsonl.work/written.json").keys() >= {"format", "files"}
+    write(Path("built/val.jsonl"), [])
+    with pytest.raises(SystemExit, match="edited since"):
+        run(commands.BUILD)
 
 
 @pytest.mark.parametrize("log", commands.LOCAL)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 
+import filelock
 import pytest
 
 from runtime.chat import ChatSettings
@@ -34,13 +35,14 @@ def test_caption_keeps_a_file_that_is_not_its_own(caption, name, text, tmp_path)
 
 
 def test_caption_replaces_its_own_file_unless_that_would_lose_captions(caption, tmp_path):
-    (server, command), out = caption, tmp_path / "notes.jsonl"
+    (_, command), out = caption, tmp_path / "notes.jsonl"
     run(*command, "--prompt", "One")
     run(*command, "--prompt", "Two")
-    (tmp_path / "notes.jsonl.replies").unlink()
-    assert "notes.jsonl wasn't written" in refusal(*command, "--model", f"other-{server.model}")
+    (manifest := tmp_path / ".notes.jsonl.written.jsonl").unlink()  # as an earlier release left it
     run(*command, "--prompt", "Three")
     write(out, out.read_text().replace("Three!", "Corrected."))
+    assert "edited since" in refusal(*command)
+    manifest.unlink()
     assert "edited since" in refusal(*command)
     assert read_lines(out)[0]["caption"] == "Corrected."
 
@@ -56,6 +58,29 @@ def test_an_evaluation_keeps_a_file_that_is_not_its_own(chair, name, tmp_path):
     path = write(tmp_path / "out" / name, '{"format": 1}')
     assert name in refusal(*chair, tmp_path / "out")
     assert path.read_text() == '{"format": 1}'
+
+
+def test_a_rerun_keeps_the_users_files_and_edits_even_in_a_result_with_no_manifest(chair, tmp_path):
+    run(*chair, out := tmp_path / "out")
+    (out / ".written.jsonl").unlink()
+    mine = write(out / "pictures" / "mine.jpg", "mine")
+    run(*chair, out)
+    write(out / "items.jsonl", edited := (out / "items.jsonl").read_text().replace("A dog.", "Checked."))
+    assert "items.jsonl wasn't written by this command, or was edited" in refusal(*chair, out)
+    assert (mine.read_text(), (out / "items.jsonl").read_text()) == ("mine", edited)
+
+
+def test_a_command_that_waited_for_the_folder_sees_the_result_that_came_meanwhile(chair, tmp_path, monkeypatch):
+    acquire = filelock.FileLock.acquire
+
+    def after_chair(lock, *arguments, **options):
+        monkeypatch.setattr(filelock.FileLock, "acquire", acquire)
+        run(*chair, tmp_path / "out")
+        return acquire(lock, *arguments, **options)
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", after_chair)
+    assert "another command's" in refusal("prism", *chair[1:], tmp_path / "out", "--preset", "small")
+    assert summary(tmp_path / "out")["command"] == "chair"
 
 
 def test_compare_refuses_a_result_from_before_a_correction(chair, tmp_path):

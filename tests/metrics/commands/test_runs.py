@@ -172,7 +172,7 @@ def test_what_compare_refuses(trained, tmp_path):
     assert "named twice" in refusal("compare", first, second / ".." / "a")
     assert "isn't a training run" in refusal("compare", first, tmp_path)
     assert "isn't a training run" in refusal("compare", first, write(tmp_path / "final" / "config.json", {}).parent)
-    assert "a report of its own" in refusal("compare", first, second, "--out", first)
+    assert "holds a training run" in refusal("compare", first, second, "--out", first)
     mine = write(tmp_path / "mine" / "curves.png", "mine")
     assert "wasn't written by" in refusal("compare", first, second, "--out", mine.parent)
     (second / "metrics.jsonl").unlink()

@@ -367,16 +367,16 @@ def test_every_word_of_an_interview_can_be_replaced():
     assert hold_interviews(mock.Mock(ask=ask), "model", [Order(Path("a.png"), first[1:], 0)], prompts) == [first[:1]]
 
 
-@pytest.mark.parametrize("name", ["summary.json", "report.html", "replies.jsonl", "written.json"])
+@pytest.mark.parametrize("name", ["summary.json", "report.html", "replies.jsonl", ".written.jsonl"])
 def test_someone_elses_file_in_the_work_folder_is_kept(job, name):
     server, words, sets = job
     path = sets / "train.jsonl.work" / name
     with pytest.raises(SystemExit, match="another --val-out"):
         run(*words, "--val-out", path)
-    write(path, '{"format": 1}')
+    write(path, text := '{"note": 1}\n')
     with pytest.raises(SystemExit, match=name):
         run(*words)
-    assert path.read_text() == '{"format": 1}' and not server.requests
+    assert path.read_text() == text and not server.requests
 
 
 def test_a_file_that_was_edited_or_is_someone_elses_is_kept(job):

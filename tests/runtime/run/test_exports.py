@@ -127,14 +127,15 @@ def test_best_is_never_left_from_a_failed_try_with_another_model(s, models, held
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(grpo.Trainer, "step", lambda *_: 1 / 0)
         train(s, val_data=held_out)
-    edit(s.out / "best" / "best.json", reward=9)
+    summary = grpo.Trainer._summary
+    monkeypatch.setattr(grpo.Trainer, "_summary", lambda *given: summary(*given) | {"reward": -9})
     train(s, val_data=held_out, policy=models["idefics3"])
     assert json.loads((s.out / "best" / "config.json").read_text())["model_type"] == "idefics3"
 
 
 def test_a_users_own_best_folder_is_left_alone(s, held_out):
     shutil.copytree(train(s).out / "final", s.out / "best")
-    with pytest.raises(UserError, match="best wasn't written by this run"):
+    with pytest.raises(UserError, match=r"best/config\.json wasn't written by this command"):
         train(s, steps=2, val_data=held_out)
 
 

@@ -47,6 +47,31 @@ def test_a_run_whose_checkpoints_were_deleted_is_not_started_again(s, save_every
     assert files(s.out) == before
 
 
+@pytest.mark.parametrize("how", ["plain", "linked", "stored"])
+def test_a_rerun_replaces_only_what_it_wrote(s, tmp_path, how):
+    final = tmp_path / "disk" if how == "linked" else s.out / "final"
+    if how == "linked":
+        s.out.mkdir()
+        (s.out / "final").symlink_to(final)
+    first = final_weights(train(s, steps=1, keep_checkpoints=1).out)
+    first = {name: each.clone() for name, each in first.items()}
+    if how == "stored":
+        (s.out / ".written.jsonl").unlink()
+    mine = [final / "README.md", final / "scores" / "config.json", s.out / "checkpoints/step-000001/captions.jsonl"]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    train(s, steps=2, keep_checkpoints=1)
+    assert [path.read_text() for path in mine] == ["mine"] * 3 and list(mine[-1].parent.iterdir()) == mine[-1:]
+    assert not same_weights(first, load_file(final / "model.safetensors"))
+    assert (s.out / "final").is_symlink() == (how == "linked")
+
+    (final / "generation_config.json").write_text("{}")
+    with pytest.raises(UserError, match=r"generation_config\.json wasn't written by this command, or was edited"):
+        train(s, steps=3)
+    assert len(read_lines(s.out / "metrics.jsonl")) == 2  # before it trained
+
+
 def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again(s):
     wanted = final_weights(train(s).out)
     for name in ("checkpoints", "final"):

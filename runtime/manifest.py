@@ -1,0 +1,100 @@
+"""We replace or delete only a file that we wrote, and that nobody has edited since."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from runtime.errors import UserError
+from runtime.files import append_lines, file_digest, move, recover_log, remove_leftovers, replacing, writing
+
+MANIFEST = ".written.jsonl"
+MANIFEST_FORMAT = 1
+
+
+class Manifest:
+    """The digest of each file that one command wrote, by its path from the manifest's folder.
+
+    A digest is logged before its file appears, so no kill leaves a file that we wrote and don't know.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, lines = path, recover_log(path)
+        if not all(isinstance(line, dict) and line.get("format") == MANIFEST_FORMAT for line in lines):
+            raise UserError(f"{path} is another program's, or a later release's; use another --out")
+        self._known = {(line["file"], line["sha256"]) for line in lines}
+
+    def files(self) -> list[Path]:
+        """All that were written and are still there, edited or not."""
+        paths = {Path(os.path.normpath(self.path.parent / name)) for name, _ in self._known}
+        return sorted(filter(Path.exists, paths))
+
+    def is_ours(self, path: Path) -> bool:
+        with writing(path):
+            return path.is_file() and (self._name(path), file_digest(path)) in self._known
+
+    def refuse_foreign(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            if path.exists() and not self.is_ours(path):
+                raise UserError(
+                    f"{path} wasn't written by this command, or was edited since; move it, or use another --out"
+                )
+
+    def record(self, digests: Mapping[Path, str]) -> None:
+        new = {(self._name(path), digest) for path, digest in digests.items()} - self._known
+        lines = [{"format": MANIFEST_FORMAT, "file": name, "sha256": digest} for name, digest in sorted(new)]
+        with writing(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        append_lines(self.path, lines)
+        self._known |= new
+
+    def adopt(self, paths: Iterable[Path]) -> None:
+        """If there is no manifest yet, count these as ours. Earlier releases kept none."""
+        if not self.path.exists():
+            self.record({path: file_digest(path) for path in paths if path.is_file()})
+
+    def remove(self, path: Path) -> None:
+        """Delete this file, or the files in this folder, as far as they are ours."""
+        for each in self.files():
+            if Path(os.path.abspath(each)).is_relative_to(os.path.abspath(path)) and self.is_ours(each):
+                each.unlink()
+
+    @contextmanager
+    def replacing(self, path: Path) -> Iterator[Path]:
+        """Yield a scratch path. The file made there takes the place of `path`, if that is ours."""
+        with replacing(path) as scratch:
+            yield scratch
+            self.record({path: file_digest(scratch)})
+            self.refuse_foreign([path])
+
+    @contextmanager
+    def filling(self, folder: Path, last: str) -> Iterator[Path]:
+        """Yield a scratch folder, whose files then replace all of ours in `folder`, which may be a link.
+
+        Other files stay. Old and new ones never mix, and the file named `last` is there only when the rest are.
+        """
+        if not folder.exists():
+            with replacing(folder.resolve()) as scratch:
+                scratch.mkdir()
+                yield scratch
+                self._record_as(folder, scratch)
+            return
+        remove_leftovers(folder)
+        with writing(folder), tempfile.TemporaryDirectory(".partial", ".", folder) as name:
+            yield (scratch := Path(name))
+            places = self._record_as(folder, scratch)
+            self.refuse_foreign(places)
+            self.remove(folder / last)
+            self.remove(folder)
+            for place in sorted(places, key=lambda path: path == folder / last):
+                move(places[place], place)
+
+    def _record_as(self, folder: Path, scratch: Path) -> dict[Path, Path]:
+        """Returns the files in `scratch`, by their places in `folder`."""
+        places = {folder / path.relative_to(scratch): path for path in scratch.rglob("*") if path.is_file()}
+        self.record({place: file_digest(path) for place, path in places.items()})
+        return places
+
+    def _name(self, path: Path) -> str:
+        return os.path.relpath(path, self.path.parent)

@@ -32,10 +32,10 @@ def count_ranks(named: int | None) -> int:
     return named or max(1, gpus)
 
 
-def require_gpu(engine: str | None, large_models: Sequence[str], model: str, flag_prefix: str = "") -> None:
+def require_gpu(engine: str | None, large_models: Sequence[str], model: str) -> None:
     """Refuse a default that would download gigabytes and then crawl. Naming an engine overrides this."""
     if model in large_models and not engine and not visible_gpus():
         raise UserError(
             f"{model} needs a GPU, and this machine has none. Use --preset small, or name another model or an "
-            f"endpoint (NAME@URL). To run it on the CPU all the same, add --{flag_prefix}engine transformers"
+            "endpoint (NAME@URL). To run it on the CPU all the same, add --engine transformers"
         )

@@ -25,7 +25,7 @@ from runtime.data import load_dataset
 from runtime.data.sentences import split_sentences
 from runtime.errors import user_errors
 from runtime.files import read_json, write_bytes, write_text
-from runtime.report.page import as_png, new_figure
+from runtime.report.plots import as_png, new_figure
 from runtime.report.tables import Table
 from studies import world
 from studies.captioning import sample_groups

@@ -10,6 +10,7 @@ from metrics.items import LENGTH
 from metrics.metric import Metric
 from metrics.results.folder import Result, summarise_items
 from metrics.results.intervals import OVERALL, Estimate, paired_difference
+from metrics.results.runs import SKIPPED
 from metrics.results.unscored import shortfalls
 from runtime.errors import UserError
 from runtime.report.tables import Table
@@ -74,6 +75,9 @@ def comparison(results: Sequence[Result], allow_mismatch: bool = False) -> Compa
         for result, count in zip(kept, unparsed, strict=True)
         if count != unparsed[0]
     ]
+    for result in kept:
+        if skipped := result.run.get("skipped_updates"):
+            warnings.append(f"the run behind {result.folder} {SKIPPED.format(skipped)}")
     lacking = [line for each in kept for line in shortfalls(str(each.folder), each.items, first.metric.derived)]
     return Comparison(first.metric, kept, summaries, differences, warnings, lacking)
 

@@ -11,7 +11,8 @@ from metrics.results.compare import Comparison
 from metrics.results.folder import Result, shown_images
 from metrics.results.intervals import OVERALL
 from runtime.files import write_bytes
-from runtime.report.page import Card, Text, as_png, draw_cross, new_figure, thumbnail, write_page
+from runtime.report.page import Card, Text, thumbnail, write_page
+from runtime.report.plots import Panel, plot
 from runtime.report.tables import Table
 
 _SHOWN_SCORES = 3
@@ -36,12 +37,12 @@ def write_evaluation_report(
     for key, item in shown.items():
         saved = [path for result in results if (path := result.thumbnail(item)).is_file()]
         cards.append(Card(": ".join(key), saved[0].read_bytes() if saved else None, list(findings[key].values())))
-    plot = _trade_offs(comparisons) if len(comparisons[0].results) > 1 else None
+    panels = _trade_offs(comparisons) if len(comparisons[0].results) > 1 else []
     write_page(
         folder / "report.html",
         title=" · ".join(dict.fromkeys(result.name for result in results)),
         lead="Marked text is what the metric doubts. A judge can be wrong, so check it against the image.",
-        figure=plot and ("Correctness against coverage", plot),
+        figure=panels and ("Correctness against coverage", plot(panels, len(panels))),
         tables=tables,
         sections={f"{len(cards):,} of {len(images):,} images": cards},
         settings={
@@ -71,28 +72,15 @@ def _add_findings(text: Text, item: Item, metric: Metric) -> None:
     text.missed.extend(item.missed)
 
 
-def _trade_offs(comparisons: Sequence[Comparison]) -> bytes | None:
+def _trade_offs(comparisons: Sequence[Comparison]) -> list[Panel]:
     """Correctness against coverage, with intervals, for each metric's trade-off whose two scores the results hold."""
-    names = list(dict.fromkeys(result.name for each in comparisons for result in each.results))
-    panels = {}
+    panels = []
     for trade_off in filter(None, (each.metric.trade_off for each in comparisons)):
         xs, ys = (_points(comparisons, axis) for axis in trade_off)
-        if points := {name: (xs[name], ys[name]) for name in xs if name in ys}:
-            panels[trade_off] = points
-    if not panels:
-        return None
-
-    figure = new_figure(min(11, 3.8 * len(panels)), 3.8)
-    handles = {}
-    for axes, trade_off in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        for name, (x, y) in panels[trade_off].items():
-            handles[name] = draw_cross(axes, x, y, f"C{names.index(name) % 10}")
         x_label, y_label = (f"{'100 −' if axis.lower_is_better else axis.metric} {axis.score}" for axis in trade_off)
-        axes.set(xlabel=f"coverage: {x_label}", ylabel=f"correctness: {y_label}")
-    labels = [name[-40:] for name in handles]
-    for text in figure.legend(handles.values(), labels, loc="outside upper center", ncols=2, frameon=False).get_texts():
-        text.set_parse_math(False)  # a name may hold $
-    return as_png(figure)
+        if points := {name: [(xs[name], ys[name])] for name in xs if name in ys}:
+            panels.append(Panel("", points, f"coverage: {x_label}", f"correctness: {y_label}"))
+    return panels
 
 
 def _points(comparisons: Sequence[Comparison], axis: Axis) -> dict[str, list[float]]:
@@ -101,7 +89,7 @@ def _points(comparisons: Sequence[Comparison], axis: Axis) -> dict[str, list[flo
     for each in comparisons:
         for result, summary in zip(each.results, each.summaries, strict=True):
             if each.metric.name == axis.metric and (value := summary[OVERALL].get(axis.score)) is not None:
-                values = [value, *(summary[OVERALL]["intervals"][axis.score] or [value, value])]
+                values = [value, *(summary[OVERALL]["intervals"][axis.score] or ())]
                 scaled = [each.metric.scale(axis.score) * value for value in values]
                 points[result.name] = [100 - value for value in scaled] if axis.lower_is_better else scaled
     return points

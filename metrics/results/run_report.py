@@ -1,24 +1,22 @@
 """Training runs side by side: their final held-out scores over seeds, their curves, and what can't be compared."""
 
 import json
-import math
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from metrics.results.folder import RESULT_FORMAT, comparison_folder
-from metrics.results.runs import Arm, differences
+from metrics.results.runs import SKIPPED, Arm, differences, skipped_updates
 from metrics.results.seeds import LEAST_SEEDS, as_cell, over_seeds
 from runtime.files import write_bytes, write_text
-from runtime.report.page import as_png, new_figure, write_page
+from runtime.report.page import write_page
+from runtime.report.plots import Panel, Point, plot
 from runtime.report.tables import Table
 
 # The settings that change what a score means. The reward depends on all of them.
 _JUDGING = ("judge_prompts", "judge_context", "custom_judges", "sub_captions")
-_RATING = ("judge_threshold", "error_cost", "revision")
+_RATING = ("max_pixels", "judge_threshold", "error_cost", "revision")
 _DEFINED_BY: dict[str, tuple[str, ...]] = {
     "completeness": ("completeness_judge", "completeness_style", "soft_completeness", *_JUDGING),
     "correctness": ("correctness_judge", "correctness_style", "max_sub_captions", *_RATING, *_JUDGING),
@@ -40,18 +38,18 @@ def write_run_comparison(out: Path, arms: Sequence[Arm]) -> None:
     if any(finals.values()):
         tables.append(_table(finals))
 
-    plot = _plot(arms, scores)
+    curves = _plot(arms, scores)
     folders = {arm.name: [str(run.folder) for run in arm.runs] for arm in arms}
     record = {"format": RESULT_FORMAT, "arms": folders, "held_out": finals, "warnings": warnings}
     with comparison_folder(out) as scratch:
         write_text(scratch / "compare.json", json.dumps(record, indent=2) + "\n")
         write_text(scratch / "compare.md", "\n".join(each.markdown() for each in tables))
-        write_bytes(scratch / "curves.png", plot)
+        write_bytes(scratch / "curves.png", curves)
         write_page(
             scratch / "report.html",
             title="Training runs",
             lead="Scores are the training judges' own. A line is the mean over seeds, and its band spans the seeds.",
-            figure=("Each score by step", plot),
+            figure=("Each score by step", curves),
             tables=tables,
             sections={},
             settings={name: ", ".join(own) for name, own in folders.items()},
@@ -66,7 +64,7 @@ def _final(arm: Arm, key: str, first: Arm) -> dict[str, Any]:
     if not steps or steps[-1] == 0:
         return {}
     values = arm.values("validation", key, steps[-1])
-    start = np.mean(list(arm.values("validation", key, 0).values())) if steps[0] == 0 else None
+    start = fmean(arm.values("validation", key, 0).values()) if steps[0] == 0 else None
     paired = []
     if arm is not first and any(first_steps) and not _obstacles([first, arm], key):
         base = first.values("validation", key, first_steps[-1])
@@ -124,6 +122,9 @@ def _warnings(arms: Sequence[Arm]) -> list[str]:
             )
         if len({max(run.logs["metrics"]) for run in arm.runs}) > 1:
             warnings.append(f"the seeds of {arm.name} end at different steps, so only their common steps are shown")
+        for run in arm.runs:
+            if skipped := skipped_updates(run.folder):
+                warnings.append(f"{run.folder} {SKIPPED.format(skipped)}")
         if not end:
             warnings.append(f"{arm.name} has no validation after its start, so it gets training curves alone")
         elif {run.seed for run in arm.runs} != first_seeds:
@@ -138,28 +139,16 @@ def _last_steps(arm: Arm) -> str:
 def _plot(arms: Sequence[Arm], scores: list[str]) -> bytes:
     """The held-out curves, and on rows of their own the training curves."""
     columns = min(_MOST_COLUMNS, len(scores) + 1)
-    panels: list[tuple[str, str] | None] = []
-    for log, keys in (("validation", scores), ("metrics", [*scores, "kl"])):
-        panels += [(log, key) for key in keys if any(arm.steps(log, key) for arm in arms)]
+    panels: list[Panel | None] = []
+    for kind, log, keys in (("held-out", "validation", scores), ("training", "metrics", [*scores, "kl"])):
+        for key in keys:
+            if any((curves := {arm.name: _curve(arm, log, key) for arm in arms}).values()):
+                panels.append(Panel(f"{kind} {key}", curves))
         panels += [None] * (-len(panels) % columns)
-    rows = math.ceil(len(panels) / columns)
-    figure = new_figure(2.5 * columns, 2.5 * rows + 0.25 * len(arms))
-    for place, panel in enumerate(panels, start=1):
-        if panel:
-            axes = figure.add_subplot(rows, columns, place)
-            for i, arm in enumerate(arms):
-                draw_curve(axes, arm, *panel, colour=f"C{i}")
-            axes.set(title=f"{'held-out' if panel[0] == 'validation' else 'training'} {panel[1]}", xlabel="step")
-    lines = [figure.axes[0].plot([], color=f"C{i}")[0] for i in range(len(arms))]
-    names = [textwrap.fill(arm.name, 140).replace("$", r"\$") for arm in arms]
-    figure.legend(lines, names, loc="outside upper left", frameon=False)
-    return as_png(figure)
+    return plot(panels, columns)
 
 
-def draw_curve(axes: Any, arm: Arm, log: str, key: str, colour: str, scale: float = 1) -> None:
+def _curve(arm: Arm, log: str, key: str) -> list[Point]:
     """The mean over seeds, in a band from the lowest seed to the highest."""
-    if steps := arm.steps(log, key):
-        values = scale * np.array([list(arm.values(log, key, step).values()) for step in steps])  # [steps, seeds]
-        axes.plot(steps, values.mean(axis=1), ".-" if len(steps) < 10 else "-", color=colour)
-        axes.fill_between(steps, values.min(axis=1), values.max(axis=1), color=colour, alpha=0.15, lw=0)
-        axes.locator_params("x", integer=True, nbins=6)
+    by_step = {step: arm.values(log, key, step).values() for step in arm.steps(log, key)}
+    return [([step], [fmean(own), min(own), max(own)]) for step, own in by_step.items()]

@@ -14,6 +14,8 @@ from runtime.errors import UserError
 from runtime.files import read_json, read_lines
 from runtime.migrations import OLD_PROMPTS, OLD_SETTINGS
 
+SKIPPED = "skipped {:,} of its updates, whose gradient wasn't finite, so it has trained less than its steps say"
+
 _LONGEST_VALUE = 36  # characters of a setting in a name
 _MODELS = ("policy", "completeness_judge", "correctness_judge")
 
@@ -75,7 +77,11 @@ def training_of(model: str) -> dict[str, Any]:
     config = read_config(folder)
     flags = {name: config["settings"][name] for name in ("data", "val_data", "steps", "epochs", *_MODELS)}
     record = {"revision": _revision(config), "experiment": config["experiment"], "settings": flags}
-    return record | {"model": Path(os.path.realpath(model)).name}
+    return record | {"model": Path(os.path.realpath(model)).name, "skipped_updates": skipped_updates(folder)}
+
+
+def skipped_updates(folder: Path) -> int:
+    return sum(line.get("skipped_updates") or 0 for line in _by_step(folder / "metrics.jsonl").values())
 
 
 def read_run(folder: Path) -> TrainingRun:

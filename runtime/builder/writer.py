@@ -18,7 +18,8 @@ from runtime.folders import as_recorded
 from runtime.manifest import MANIFEST, Manifest
 from runtime.migrations import adopt_built_files
 from runtime.progress import waiting
-from runtime.report.page import Card, Text, as_png, new_figure, thumbnail, write_page
+from runtime.report.page import Card, Text, thumbnail, write_page
+from runtime.report.plots import as_png, new_figure
 from runtime.report.tables import Table
 from runtime.seeds import derive_seed, random_stream
 

@@ -1,27 +1,19 @@
-"""One offline page of figures, tables, and captions beside their images, and what all plots share."""
-
-from __future__ import annotations
+"""One offline page of figures, tables, and captions beside their images."""
 
 import base64
 import io
 import itertools
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 
 from runtime.data.images import load_image
 from runtime.errors import UserError
 from runtime.files import write_text
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
 
 _TEMPLATE = Path(__file__).with_name("page.html")
 _LONGEST_MARK = 1000  # characters
@@ -79,24 +71,3 @@ def mark(caption: str, doubted: Sequence[str]) -> tuple[list[tuple[str, bool]], 
             marked[each.start() : each.end()] = [True] * len(each[0])
     runs = itertools.groupby(zip(caption, marked, strict=True), key=lambda pair: pair[1])
     return [("".join(character for character, _ in run), is_marked) for is_marked, run in runs], elsewhere
-
-
-def new_figure(width: float, height: float) -> Figure:
-    from matplotlib.figure import Figure  # slow to import, and --help shouldn't wait for it
-
-    return Figure(figsize=(width, height), layout="constrained")
-
-
-def draw_cross(axes: Axes, x: Sequence[float], y: Sequence[float], colour: str) -> Line2D:
-    """A point with error bars. `x` and `y` are each a value and the ends of its interval."""
-    axes.plot(x[1:], [y[0]] * 2, [x[0]] * 2, y[1:], color=colour, alpha=0.5)
-    return axes.plot(x[0], y[0], "o", color=colour)[0]
-
-
-def as_png(figure: Figure) -> bytes:
-    for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
-    with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
-        figure.savefig(buffer := io.BytesIO(), format="png", dpi=130)
-    return buffer.getvalue()

@@ -1,12 +1,12 @@
 """A training run's report.html: its curves, and judged captions beside their images."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 from runtime.data import Example
 from runtime.files import read_json, read_lines
-from runtime.report.page import Card, Text, as_png, new_figure, thumbnail, write_page
+from runtime.report.page import Card, Text, thumbnail, write_page
+from runtime.report.plots import Panel, Point, plot
 from runtime.run.figures import term_names
 
 _SHOWN_GROUPS = 8
@@ -35,31 +35,22 @@ def write_training_report(folder: Path, examples: dict[str, list[Example]]) -> N
         title=folder.resolve().name,
         lead=f"{settings['policy']}, α = {settings['alpha']}. Scores are the judges' own. A sentence is doubted, or a "
         f"question missed, when its score is below {_DOUBT}.",
-        figure=("Rewards, length, truncation and KL by step", _curves(steps, validations)),
+        figure=("Rewards, length, truncation, KL and entropy by step", _curves(steps, validations)),
         sections=sections,
         settings=settings,
     )
 
 
 def _curves(steps: list[dict[str, Any]], validations: list[dict[str, Any]]) -> bytes:
+    def curve(lines: list[dict[str, Any]], key: str) -> list[Point]:
+        return [([line["step"]], [line[key]]) for line in lines if line.get(key) is not None]
+
     terms = dict.fromkeys(name for line in steps[-1:] + validations[-1:] for name in term_names(line))
-    keys = ["reward", *terms, "length", "truncated", "repeating", "kl"]
-    rows = math.ceil(len(keys) / 3)
-    figure = new_figure(11, 2.5 * rows)
-    for place, key in enumerate(keys, 1):
-        axes = figure.add_subplot(rows, 3, place)
-        for label, lines, name, style in (
-            ("training", steps, key, ".-" if len(steps) < 60 else "-"),
-            ("validation", validations, key, "o--"),
-            ("validation, greedy", validations, f"greedy_{key}", "s:"),
-        ):
-            if points := [(line["step"], line[name]) for line in lines if line.get(name) is not None]:
-                axes.plot(*zip(*points, strict=True), style, label=label)
-        axes.set(title=key if axes.lines else f"{key} (not measured)", xlabel="step")
-        axes.locator_params("x", integer=True, nbins=6)
-    if figure.axes[0].lines:
-        figure.axes[0].legend()
-    return as_png(figure)
+    panels = []
+    for key in ["reward", *terms, "length", "truncated", "repeating", "kl", "entropy"]:
+        held_out = {"validation": curve(validations, key), "validation, greedy": curve(validations, f"greedy_{key}")}
+        panels.append(Panel(key, {"training": curve(steps, key)} | held_out))
+    return plot(panels, columns=3)
 
 
 def _group_card(groups: list[dict[str, Any]], examples: list[Example] | None) -> Card:

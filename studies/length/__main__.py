@@ -21,14 +21,12 @@ from runtime.folders import read_record
 from runtime.settings import parse_flags
 from studies.folders import STUDY_FORMAT, study_folder
 from studies.length.corpus import SOURCES, Corpus, is_saved, load_corpus
-from studies.length.drawn import DrawnWay
+from studies.length.drawn import DrawnStudy
 from studies.length.generation import CONSTRAINED, UNCONSTRAINED, constrain, write_captions
-from studies.length.outcome import METRICS, Outcome
-from studies.length.photos import PhotoWay
-from studies.length.report import write_report
-from studies.length.settings import PRESETS, DrawnSettings, PublishedSettings, Settings, StandInSettings
+from studies.length.photos import PhotoStudy
+from studies.length.report import METRICS, Outcome, write_report
+from studies.length.settings import PRESETS, DrawnSettings, PhotoSettings, Settings
 from studies.length.training import train_stage
-from studies.length.ways import Way
 
 _HELP = (
     "Does length or synthetic origin drive hallucination? With --data the preset is paper, and without it drawn. "
@@ -36,26 +34,26 @@ _HELP = (
 )
 
 
-def train(s: Settings, way: Way) -> None:
+def train(s: Settings, study: DrawnStudy | PhotoStudy) -> None:
     """All ranks run this. It passes over whatever is finished."""
     cluster = Cluster()
-    if cluster.size > 1 and isinstance(way, DrawnWay):
+    if cluster.size > 1 and isinstance(study, DrawnStudy):
         raise UserError("The drawn world runs in one process; start it without a launcher")
     for seed in range(s.seeds):
-        data, start = way.data_folder(seed), s.out / f"seed-{seed}" / "stage-1"
-        cluster.on_main(functools.partial(_prepare, way, seed))
+        data, start = study.data_folder(seed), s.out / f"seed-{seed}" / "stage-1"
+        cluster.on_main(functools.partial(_prepare, study, seed))
         corpus = load_corpus(data)
         cluster.on_main(functools.partial(_keep_to_one_corpus, corpus, data, start))
         cluster.print(f"Seed {seed}: {len(corpus.images):,} matched images, and {len(corpus.test):,} to test on")
-        way.stage_one(cluster, corpus, seed, start)
+        study.stage_one(cluster, corpus, seed, start)
         for source in SOURCES:
             out = start.with_name(source)
-            train_stage(s, cluster, start / "final", corpus, source, out, seed, freeze_vision=way.freeze_vision)
+            train_stage(s, cluster, start / "final", corpus, source, out, seed, freeze_vision=study.freeze_vision)
 
 
-def _prepare(way: Way, seed: int) -> None:
-    if not is_saved(folder := way.data_folder(seed)):
-        way.make_corpus(seed).save(folder)
+def _prepare(study: DrawnStudy | PhotoStudy, seed: int) -> None:
+    if not is_saved(folder := study.data_folder(seed)):
+        study.make_corpus(seed).save(folder)
 
 
 def _keep_to_one_corpus(corpus: Corpus, folder: Path, first_stage: Path) -> None:
@@ -70,9 +68,9 @@ def _keep_to_one_corpus(corpus: Corpus, folder: Path, first_stage: Path) -> None
     write_text(path, json.dumps(record) + "\n")
 
 
-def evaluate(s: Settings, way: Way) -> Outcome:
+def evaluate(s: Settings, study: DrawnStudy | PhotoStudy) -> Outcome:
     """Caption the test images, score the captions, and keep each arm's in the forms that `eval.py` reads."""
-    corpora = [load_corpus(way.data_folder(seed)) for seed in range(s.seeds)]
+    corpora = [load_corpus(study.data_folder(seed)) for seed in range(s.seeds)]
     cases: dict[tuple[str, str, int], list[Case]] = {}
     for seed, corpus in enumerate(corpora):
         folder, images = s.out / f"seed-{seed}", [each.path for each in corpus.test]
@@ -86,8 +84,8 @@ def evaluate(s: Settings, way: Way) -> Outcome:
                 own = [dataclasses.replace(each, sample=str(seed)) for each in own]
                 cases[source, view, seed] = list(map(Case, own, corpus.test))
 
-    scores, judge = way.score(list(cases.values()))
-    outcome = Outcome(way.label, corpora, dict(zip(cases, scores, strict=True)))
+    scores, judge = study.score(list(cases.values()))
+    outcome = Outcome(study.label, corpora, dict(zip(cases, scores, strict=True)))
     data = digest_references(corpora[0].test)
     for (source, view, seed), metrics in outcome.scores.items():
         for metric, items in metrics.items():
@@ -113,17 +111,18 @@ def _defaults(preset: str | None, has_data: bool) -> Settings:
 def main() -> None:
     with user_errors():
         s = parse_flags(_defaults, _HELP)
-        assert isinstance(s, DrawnSettings | PublishedSettings | StandInSettings)
-        way: Way = DrawnWay(s) if isinstance(s, DrawnSettings) else PhotoWay(s)
+        assert isinstance(s, DrawnSettings | PhotoSettings)
+        study = DrawnStudy(s) if isinstance(s, DrawnSettings) else PhotoStudy(s)
 
         def run_ranks() -> None:
-            launch(lambda: train(s, way), way.processes, lambda: "The same command resumes.")
+            launch(lambda: train(s, study), study.processes, lambda: "The same command resumes.")
 
         if not is_first_process():
             return run_ranks()
         under_launcher = "RANK" in os.environ
-        way.check()
-        begun = is_saved(way.data_folder(0)) or any((s.out / name).exists() for name in ("seed-0", "scenes"))
+        if isinstance(study, PhotoStudy):
+            study.check()
+        begun = is_saved(study.data_folder(0)) or any((s.out / name).exists() for name in ("seed-0", "scenes"))
         with study_folder(s.out, "length", s.experiment(), begun):
             run_ranks()
             signal.signal(signal.SIGUSR1, lambda *_: sys.exit(WARNED))  # scoring saves each reply as it comes
@@ -132,7 +131,7 @@ def main() -> None:
             if under_launcher:  # whose other ranks hold their GPUs, and whose variables would mislead the judges' vLLM
                 print("Training is done. To score it, run the same command without the launcher.")
             else:
-                outcome = evaluate(s, way)
+                outcome = evaluate(s, study)
                 print(write_report(s.out, outcome, s.preset))
                 refuse_shortfalls(outcome.shortfalls())
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from metrics.benchmarks.references import Reference, SceneGraph
+from metrics.items import Item
 from runtime.errors import UserError
 from runtime.files import path_from, read_json, read_lines, write_lines, write_text
 
 SOURCES = SHORT, LONG, SYNTHETIC = "short", "long", "synthetic"
+Scores = dict[str, list[Item]]  # of the test images, by metric
 
 
 @dataclass(frozen=True)

@@ -18,25 +18,21 @@ from metrics.items import Item, scored, share
 from runtime.cluster import Cluster
 from runtime.data.sentences import split_sentences
 from studies import world
-from studies.length.corpus import LONG, SHORT, SYNTHETIC, Corpus
+from studies.length.corpus import LONG, SHORT, SYNTHETIC, Corpus, Scores
 from studies.length.generation import write_captions
 from studies.length.settings import DrawnSettings
-from studies.length.ways import Scores
 from studies.start import seeing_model, supervised_start
 
 _TEACHER_SEEDS = 1000  # from here on, so that a teacher shares neither weights nor scenes with its student
 
 
-class DrawnWay:
+class DrawnStudy:
     label = "Drawn scenes, scored by exact rules. Short and long captions are true, and synthetic ones are a teacher's."
     processes = 1
     freeze_vision = True  # a random language model's first gradients would blind it
 
     def __init__(self, s: DrawnSettings) -> None:
         self.s = s
-
-    def check(self) -> None:
-        """It makes all that it needs."""
 
     def data_folder(self, seed: int) -> Path:
         return self.s.out / f"seed-{seed}" / "data"

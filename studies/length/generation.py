@@ -28,11 +28,9 @@ _TARGET = 0.9  # of the shorter long model's mean length, as the paper's 33 is o
 _RUNNING = ChatSettings(engine="transformers", batch_size=64)
 
 
-def write_captions(
-    model: str, images: Sequence[Path], max_new_tokens: int, folder: Path, running: ChatSettings = _RUNNING
-) -> list[Caption]:
+def write_captions(model: str, images: Sequence[Path], max_new_tokens: int, folder: Path) -> list[Caption]:
     """The replies are kept in `folder`, so a second call replays them."""
-    with ChatModels(running, folder / "replies.jsonl") as models:
+    with ChatModels(_RUNNING, folder / "replies.jsonl") as models:
         replies = models.ask(model, [Ask(PROMPT, each, max_new_tokens=max_new_tokens) for each in images], "Captioning")
     if problem := next((reply.problem for reply in replies if reply.problem), None):
         remedy = "; lower --max-new-tokens" * (problem == TOO_LONG.problem)

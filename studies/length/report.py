@@ -1,26 +1,36 @@
-"""The study's summary and tables: the paper's three, and the effects of length and of origin with intervals."""
+"""The study's summary, the paper's tables and figures, and the effects of length and of origin with intervals."""
 
+import dataclasses
 import functools
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from metrics.capture import WEIGHTS
+import numpy as np
+
+from metrics.capture import CAPTURE, WEIGHTS
+from metrics.halfscore import HALFSCORE
 from metrics.items import LENGTH, Item, count_words
+from metrics.metric import Metric
 from metrics.results.compare import FEW_IMAGES, difference_cell, figures_cell
 from metrics.results.folder import summarise_items
-from metrics.results.intervals import OVERALL, Estimate, paired_difference
+from metrics.results.intervals import OVERALL, Estimate, estimate, paired_difference
 from metrics.results.seeds import with_interval
+from metrics.results.unscored import shortfalls, withheld
 from runtime.files import write_bytes, write_text
+from runtime.report.plots import Panel, Point, as_png, new_figure, plot
 from runtime.report.tables import Table
 from studies.folders import STUDY_FORMAT
-from studies.length import plots
-from studies.length.corpus import LONG, SHORT, SOURCES, SYNTHETIC
+from studies.length.corpus import LONG, SHORT, SOURCES, SYNTHETIC, Corpus, Scores
 from studies.length.drawn import true_share
 from studies.length.generation import CONSTRAINED, UNCONSTRAINED, VIEWS
-from studies.length.outcome import METRICS, Arm, Outcome, scores_of, silence_as_zero
 
+Arm = tuple[str, str]  # a source of captions, and a view: constrained or unconstrained
+
+METRICS = {each.name: each for each in (HALFSCORE, CAPTURE, Metric("sentences"))}
 _ARMS: list[Arm] = [(source, view) for source in SOURCES for view in VIEWS]
 _MAIN: list[Arm] = [(source, CONSTRAINED) for source in SOURCES]
 _LENGTH_GAP = 0.1  # of the longer mean; beyond it, the constraint has failed
@@ -44,6 +54,54 @@ _MEASURES = {
     "capture": {"CAPTURE C": "correctness", "CAPTURE V": "coverage"},
     "sentences": {name: _SENTENCES[name] for name in ("true sentences", "flawless captions")},
 }
+_BANDS = 6  # of length, with about equal numbers of captions
+
+
+@dataclass(frozen=True)
+class Outcome:
+    label: str
+    corpora: list[Corpus]  # for each seed
+    scores: dict[tuple[str, str, int], Scores]  # by source, view and seed
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(next(iter(self.scores.values())))
+
+    def by_seed(self, arm: Arm, metric: str) -> list[list[Item]]:
+        return [self.scores[*arm, seed][metric] for seed in range(len(self.corpora))]
+
+    def pooled(self, arm: Arm, metric: str) -> list[Item]:
+        """Each seed's caption of an image counts as a sample of it."""
+        return [item for own in self.by_seed(arm, metric) for item in own]
+
+    def shortfalls(self) -> list[str]:
+        return [
+            line
+            for (source, view, seed), metrics in self.scores.items()
+            for metric, items in metrics.items()
+            for line in shortfalls(f"seed-{seed}/{source}/{view}/{metric}", items, METRICS[metric].derived)
+        ]
+
+    def mentioning(self, arms: Sequence[Arm], *kinds: str) -> dict[Arm, list[Item]]:
+        """CAPTURE's items for the images on which the captions of all `arms` have a concept of each of the `kinds`."""
+        items = {arm: self.pooled(arm, "capture") for arm in arms}
+        kept = set.intersection(
+            *({(i.image, i.sample) for i in own if all(map(i.details.get, kinds))} for own in items.values())
+        )
+        if any(withheld(own, CAPTURE.derived) for own in items.values()):  # the choice would hide what went unscored
+            kept = set()
+        return {arm: [item for item in own if (item.image, item.sample) in kept] for arm, own in items.items()}
+
+
+def silence_as_zero(item: Item) -> Item:
+    """As in the paper's Table 3, a caption with no concept of a kind gets 0 for its correctness."""
+    silent = [kind for kind in WEIGHTS if item.ratios[f"{kind}_recall"][1] and not item.details[kind]]
+    return dataclasses.replace(item, ratios=item.ratios | {f"{kind}_precision": (0, 1) for kind in silent})
+
+
+def scores_of(items: Sequence[Item], metric: str) -> dict[str, Estimate]:
+    """Empty if there are no items."""
+    return estimate(items, METRICS[metric].derived)[OVERALL] if items else {}
 
 
 def write_report(out: Path, outcome: Outcome, preset: str) -> str:
@@ -71,9 +129,9 @@ def write_report(out: Path, outcome: Outcome, preset: str) -> str:
     }
     write_text(out / "summary.json", json.dumps(summary, indent=2) + "\n")
     write_text(out / "results.md", "\n\n".join(lead) + "\n\n" + "\n".join(table.markdown() for table in tables))
-    write_bytes(out / "lengths.png", plots.lengths(corpus))
-    write_bytes(out / "trade-offs.png", plots.trade_offs(outcome, subset))
-    write_bytes(out / "mentions.png", plots.mentions(outcome))
+    write_bytes(out / "lengths.png", _plot_lengths(corpus))
+    write_bytes(out / "trade-offs.png", _plot_trade_offs(outcome, subset))
+    write_bytes(out / "mentions.png", _plot_mentions(outcome))
     return "\n\n".join(["\n".join(lead), *(table.text() for table in tables), f"Tables and plots: {out}"])
 
 
@@ -188,3 +246,59 @@ def _losses(outcome: Outcome) -> Table:
         rows += [[*arm, *(f"{count:,}" for count in counts)]] if any(counts) else []
     note = "A caption is cut off at --max-new-tokens, and is unscored if a reply about it or its reference is unusable."
     return Table("Captions that were cut off or left unscored", rows, [note])
+
+
+def _plot_lengths(corpus: Corpus) -> bytes:
+    """The paper's Figures 7 and 6: the training captions' lengths, and the test references' sizes."""
+    figure = new_figure(10, 3.4)
+    words = {source: list(map(count_words, own)) for source, own in corpus.captions.items()}
+    concepts = {kind: [len(getattr(each.graph, kind)) for each in corpus.test] for kind in WEIGHTS}
+    labels = ("words in a training caption", "concepts in a test image's scene graph")
+    for axes, counts, label, colour in zip(figure.subplots(1, 2), (words, concepts), labels, (0, 4), strict=True):
+        most = int(max(np.percentile(each, 99.5) for each in counts.values())) + 1
+        for i, (name, values) in enumerate(counts.items()):
+            edges = np.arange(-0.5, most + 1 + most // 50, 1 + most // 50)
+            axes.hist(values, edges, alpha=0.5, color=f"C{colour + i}", label=f"{name}, mean {np.mean(values):.1f}")
+        axes.set(xlabel=label, ylabel="images")
+        axes.legend(frameon=False)
+    return as_png(figure)
+
+
+def _plot_trade_offs(outcome: Outcome, subset: dict[Arm, list[Item]]) -> bytes:
+    """Figures 2 to 5: Table 1's correctness against its coverage, with intervals."""
+    prefixes = {"HalFscore": ""} | {f"CAPTURE: {kind}": f"{kind}_" for kind in WEIGHTS}
+    series: dict[str, dict[str, list[Point]]] = {title: {} for title in prefixes}
+    for arm, items in subset.items():
+        scores = scores_of(outcome.pooled(arm, "halfscore"), "halfscore") | scores_of(items, "capture")
+        spans = {
+            name: [100 * value for value in (each.value, *(each.interval or ()))]
+            for name, each in scores.items()
+            if each.value is not None
+        }
+        for title, prefix in prefixes.items():
+            if (x := spans.get(f"{prefix}recall")) and (y := spans.get(f"{prefix}precision")):
+                series[title][arm[0]] = [(x, y)]
+    return plot([Panel(title, own, "coverage", "correctness") for title, own in series.items()], columns=4)
+
+
+def _plot_mentions(outcome: Outcome) -> bytes:
+    """Figures 9 and 10: the objects of unconstrained captions, and their scores, against the captions' length."""
+    means, panels = {source: band_means(outcome.pooled((source, UNCONSTRAINED), "capture")) for source in SOURCES}, []
+    for i, title in enumerate(("objects mentioned", "object correctness", "object coverage"), 1):
+        series = {source: [([band[0]], [band[i]]) for band in bands] for source, bands in means.items()}
+        panels.append(Panel(title, series, "words in the caption"))
+    return plot(panels, columns=3)
+
+
+def band_means(items: list[Item]) -> np.ndarray:
+    """`[bands, 4]`: the mean words, objects, correctness and coverage of the parsed captions in each band of length."""
+    parsed = [item for item in items if item.details]
+    words = np.array([item.ratios["length"][0] for item in parsed])
+    bands = np.searchsorted(np.quantile(words, np.arange(1, _BANDS) / _BANDS), words) if parsed else words
+    rows = []
+    for band in np.unique(bands):
+        own = [item for item, each in zip(parsed, bands, strict=True) if each == band]
+        sums = [np.sum([item.ratios[f"objects_{name}"] for item in own], axis=0) for name in ("precision", "recall")]
+        scores = [100 * top / bottom if bottom else np.nan for top, bottom in sums]
+        rows.append([words[bands == band].mean(), np.mean([len(item.details["objects"]) for item in own]), *scores])
+    return np.array(rows).reshape(-1, 4)

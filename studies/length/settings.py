@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from metrics.capture import CaptureSettings
-from metrics.commands.settings import LARGE_JUDGE, SMALL_EMBEDDER, SMALL_READER, TextChatSettings
+from metrics.commands.settings import LARGE_JUDGE, TextChatSettings
 from runtime.settings import Checked
 
 # These may change when a study resumes.
@@ -15,7 +15,7 @@ _FREE = {"out", "seeds", "save_every", "processes", "micro_batch_tokens", "activ
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Checked):
-    preset: Literal["drawn", "paper", "small"]  # drawn scenes, the published data, or stand-ins for it
+    preset: Literal["drawn", "paper"]  # drawn scenes, or the published data
     out: Path  # the same command resumes in it
     seeds: int = 1  # repeats of all training
     lr: float = 1e-5  # AdamW's, at the end of the warm-up
@@ -69,6 +69,9 @@ class Scoring(TextChatSettings):
 @dataclass(frozen=True, kw_only=True)
 class PhotoSettings(Settings):
     data: Path | None = None  # COCO's folder, with annotations/ and train2017/
+    narratives: tuple[Path, ...] = ()  # Localized Narratives' files for COCO
+    sharegpt4v: tuple[Path, ...] = ()  # ShareGPT4V's caption files
+    genome: tuple[Path, ...] = ()  # Visual Genome's image data, objects, attributes, relationships and regions
     vision: str = "google/siglip-base-patch16-224"  # a SigLIP encoder
     language: str = "Qwen/Qwen2.5-3B"  # a causal language model
     projector_epochs: int = 3  # of stage 1
@@ -78,18 +81,6 @@ class PhotoSettings(Settings):
     def experiment(self) -> dict[str, Any]:
         """Here --max-new-tokens shapes no training data."""
         return {name: value for name, value in super().experiment().items() if name != "max_new_tokens"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class PublishedSettings(PhotoSettings):
-    narratives: tuple[Path, ...] = ()  # Localized Narratives' files for COCO
-    sharegpt4v: tuple[Path, ...] = ()  # ShareGPT4V's caption files
-    genome: tuple[Path, ...] = ()  # Visual Genome's image data, objects, attributes, relationships and regions
-
-
-@dataclass(frozen=True, kw_only=True)
-class StandInSettings(PhotoSettings):
-    teacher: str = "HuggingFaceTB/SmolVLM-256M-Instruct"  # writes the synthetic captions
 
 
 PRESETS: dict[str, Settings] = {
@@ -102,23 +93,5 @@ PRESETS: dict[str, Settings] = {
         max_new_tokens=64,
         test_images=500,
     ),
-    "paper": PublishedSettings(preset="paper", out=Path("runs/length-paper")),
-    "small": StandInSettings(
-        preset="small",
-        out=Path("runs/length-small"),
-        language="HuggingFaceTB/SmolLM2-135M-Instruct",
-        lr=1e-4,
-        batch_size=4,
-        max_new_tokens=96,
-        test_images=6,
-        save_every=10,
-        scoring=Scoring(
-            engine="transformers",
-            judge=SMALL_READER,
-            max_new_tokens=384,
-            parser=SMALL_READER,
-            embedder=SMALL_EMBEDDER,
-            rich_only=False,
-        ),
-    ),
+    "paper": PhotoSettings(preset="paper", out=Path("runs/length-paper")),
 }

@@ -7,7 +7,7 @@ import pytest
 
 from runtime.errors import UserError
 from studies.length.corpus import load_corpus
-from studies.length.published import match_published
+from studies.length.photos import match_published
 from tests.evaluation import write
 from tests.published import conversation, write_published
 

@@ -1,7 +1,6 @@
 """The caption-length study: its model, its stages, its measures, and whole runs."""
 
 import dataclasses
-import json
 import re
 import shutil
 import signal
@@ -27,9 +26,7 @@ from studies.length import drawn, training
 from studies.length.corpus import SOURCES, Corpus
 from studies.length.generation import VIEWS, constrain
 from studies.length.model import assemble
-from studies.length.outcome import Outcome
-from studies.length.plots import band_means
-from studies.length.report import write_report
+from studies.length.report import Outcome, band_means, write_report
 from studies.length.settings import PRESETS
 from tests.evaluation import Endpoint, case, run, summary, write_wordnet
 from tests.helpers import final_weights, finish, noise, plain_logprobs, same_weights, start
@@ -121,7 +118,7 @@ def test_the_tables_take_the_papers_subsets(tmp_path):
     groups = [[scene_case(text(source, view, name), name, str(seed)) for name in names] for source, view, seed in keys]
     test = [each.reference for each in groups[0]]
     corpus = Corpus([test[0].path], {source: [test[0].descriptions[0]] for source in SOURCES}, test, {})
-    scores = dict(zip(keys, drawn.DrawnWay(None).score(groups)[0], strict=True))
+    scores = dict(zip(keys, drawn.DrawnStudy(None).score(groups)[0], strict=True))
     scores["long", "constrained", 0]["capture"][2].details["relations"] = []
     write_report(tmp_path, Outcome("Label.", [corpus] * 3, scores), "drawn")
 
@@ -154,7 +151,7 @@ def test_a_stage_lets_go_of_its_model(parts, cluster, tmp_path, monkeypatch):
     held = []
     monkeypatch.setattr(training, "finetune", lambda policy, *_: held.append(weakref.ref(policy.model)))
     assemble(tmp_path / "model", parts["vision"], parts["qwen2"], 0)
-    s = dataclasses.replace(PRESETS["small"], activation_checkpointing=True)
+    s = dataclasses.replace(PRESETS["paper"], activation_checkpointing=True)
     training.train_stage(s, cluster, tmp_path / "model", Corpus([], {}, [], {}), "short", tmp_path, 0)
     assert held[0]() is None
 
@@ -276,17 +273,6 @@ def test_the_published_path_trains_two_stages_on_any_ranks_and_resumes(photo_fla
     for stage, steps in {"stage-1": 6, **dict.fromkeys(SOURCES, 2)}.items():
         ours, theirs = (read_lines(out / "seed-0" / stage / "loss.jsonl") for out in (one, two))
         assert len(ours) == steps and ours == [approx(line, rel=1e-3) for line in theirs]
-
-
-@pytest.mark.slow
-def test_stand_ins_are_labelled_and_score_objects_alone(photo_flags, models, tmp_path, capsys):
-    main("--preset", "small", *photo_flags[0], "--teacher", models["idefics3"], "--out", tmp_path / "run")
-    result = summary(tmp_path / "run")
-    assert "Stand-ins" in result["label"] and result["label"] in capsys.readouterr().out
-    assert read_lines(tmp_path / "run" / "data" / "train.jsonl")[0]["long"] == "A dog 1. A pet 1."
-    scores = result["arms"]["long"]["constrained"]["capture"]
-    assert scores["objects_recall"] is not None and scores["attributes_recall"] is scores["coverage"] is None
-    assert json.loads((tmp_path / "run" / "data" / "counts.json").read_text())["test"] == 3
 
 
 def test_what_cant_run_is_refused_before_training(photo_flags, parts, tmp_path):

@@ -10,7 +10,8 @@ import pytest
 import grpo
 from metrics.commands.settings import SMALL_READER
 from runtime.files import read_lines
-from runtime.report.page import draw_cross, mark
+from runtime.report.page import mark
+from runtime.report.plots import plot
 from runtime.run.report import write_training_report
 from tests.evaluation import Endpoint, any_loss, coco, encoded, paint, refusal, run, summary, tsv, write, write_wordnet
 
@@ -242,10 +243,11 @@ def test_the_plot_turns_an_error_rate_into_correctness(tmp_path, monkeypatch):
     data = write(tmp_path / "instances.json", coco({"red.png": ["dog", "bed"]}))
     for name, text in (("a", "A dog, a dog, a dog and a cat."), ("b", "A dog on a bed.")):
         run("chair", "--captions", captions(tmp_path / f"{name}.jsonl", text), "--data", data, "--out", tmp_path / name)
-    drawn = mock.Mock(wraps=draw_cross)
-    monkeypatch.setattr("metrics.results.report.draw_cross", drawn)
+    drawn = mock.Mock(wraps=plot)
+    monkeypatch.setattr("metrics.results.report.plot", drawn)
     run("compare", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "c")
-    assert [(call.args[1][0], call.args[2][0]) for call in drawn.call_args_list] == [(50, 75), (100, 100)]
+    (panel,) = drawn.call_args.args[0]
+    assert [(x[0], y[0]) for ((x, y),) in panel.series.values()] == [(50, 75), (100, 100)]
 
 
 def test_user_errors(images, tmp_path):

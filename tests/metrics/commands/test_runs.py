@@ -2,17 +2,21 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from pytest import approx
 
 import grpo
 from judges import PROMPTS
-from metrics.results import run_report
-from metrics.results.runs import pool_seeds, read_run
+from metrics.results.compare import comparison
+from metrics.results.runs import pool_seeds, read_run, training_of
+from runtime.files import read_lines
 from runtime.folders import as_recorded
+from runtime.report import plots
 from tests.evaluation import refusal, run, write
 from tests.helpers import ROOT
+from tests.metrics.results.test_arms import result as result_of
 
 DEFAULTS = as_recorded(grpo.Settings().experiment() | {"judge_prompts": PROMPTS, "judge_threshold": 0.5})
 
@@ -45,7 +49,7 @@ def compared(tmp_path, monkeypatch):
 
     def compare(*folders):
         panels = []
-        monkeypatch.setattr(run_report, "as_png", lambda plot: panels.extend(a.get_title() for a in plot.axes) or b"")
+        monkeypatch.setattr(plots, "as_png", lambda plot: panels.extend(a.get_title() for a in plot.axes) or b"")
         run("compare", *folders, "--out", tmp_path / "out")
         return json.loads((tmp_path / "out" / "compare.json").read_text()) | {"panels": panels}
 
@@ -123,6 +127,7 @@ def test_runs_that_only_the_code_tells_apart_are_named_by_their_folders(trained,
         ({"alpha": 1}, ["completeness", "correctness", "length"]),
         ({"weights": {"x": 1}}, ["completeness", "correctness", "length"]),
         ({"correctness_judge": "mine"}, ["completeness", "length"]),
+        ({"max_pixels": 4096}, ["completeness", "length"]),
         ({"judge_prompts": {"letter": "Mine"}}, ["length"]),
         ({"record": {"custom_judges": "Mine"}}, ["length"]),
         ({"record": {"val_data": "new rows"}}, []),
@@ -149,6 +154,16 @@ def test_an_unfinished_seed_holds_its_arm_to_the_common_steps(trained, compared)
     result = compared(trained("a"), trained("b", seed=1, last=1))
     assert [(each["step"], each["final"][0]) for each in result["held_out"]["reward"]] == [(1, 0.2)]
     assert "end at different steps" in result["warnings"][-1]
+
+
+def test_skipped_updates_get_a_warning_and_go_with_the_runs_captions(trained, compared):
+    log = trained("b", seed=1) / "metrics.jsonl"
+    write(log, [line | {"skipped_updates": line["step"]} for line in read_lines(log)])
+    warned = [each for each in compared(trained("a"), log.parent)["warnings"] if "skipped" in each]
+    assert len(warned) == 1 and warned[0].startswith(f"{log.parent} skipped 3 of its updates")
+    (log.parent / "final").mkdir()
+    scored = replace(result_of([1]), run=training_of(str(log.parent / "final")))
+    assert "skipped 3 of its updates" in comparison([scored]).warnings[0]
 
 
 def test_an_arm_that_is_scored_at_another_step_gets_a_warning(trained, compared):

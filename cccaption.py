@@ -29,12 +29,10 @@ from runtime.chat.asks import Ask, Reply
 from runtime.chat.embeddings import Embed, load_embedder
 from runtime.chat.endpoint import RESUMES, split_endpoint
 from runtime.chat.models import ChatModels
-from runtime.chat.weights import model_config
 from runtime.chat.workers import plan_workers
 from runtime.data.images import find_images
 from runtime.data.prompts import read_prompts
 from runtime.data.queries import Query, fold
-from runtime.engine.families import find_family
 from runtime.errors import UserError, user_errors
 from runtime.gpus import require_gpu
 from runtime.progress import in_parts, waiting
@@ -273,11 +271,8 @@ def _check_models(s: Settings) -> None:
     for model in (*s.generators, s.judge):
         if is_local := not split_endpoint(model):
             plan_workers(model, s)
-        gives_probabilities = is_local and find_family(model_config(model))
-        if s.generator_style == "interview" and model in s.generators and not gives_probabilities:
-            raise UserError(
-                f"{model}: an interview needs a local model that training supports; use --generator-style quiz"
-            )
+        if s.generator_style == "interview" and model in s.generators and not is_local:
+            raise UserError(f"{model}: an interview needs a local model; use --generator-style quiz")
 
 
 def _benchmark_images(path: Path, unpack_to: Path) -> dict[Path, str]:

@@ -10,7 +10,7 @@ import grpo
 from bench.memory import noise
 from runtime.chat import ChatSettings
 from runtime.chat.asks import Ask
-from runtime.chat.vllm_backend import VllmBackend
+from runtime.chat.local import LocalBackend
 from runtime.cluster import placement
 from runtime.cluster.memory import GIB, USABLE, plan_memory
 from runtime.data.images import Picture
@@ -68,12 +68,12 @@ def train_lora(s: grpo.Settings) -> dict[str, Any]:
 
 def start_evaluation(model: Path, precision: str, image: Path, side: int) -> dict[str, Any]:
     """Start vLLM as eval.py and cccaption.py do. Its warm-up is where a missing nvcc would show."""
-    backend = VllmBackend(str(model), ChatSettings(max_pixels=side**2, context=4096))
+    backend = LocalBackend(str(model), "vllm", ChatSettings(max_pixels=side**2, context=4096))
     (reply,) = backend.answer([Ask("Describe it.", image, max_new_tokens=4, temperature=1)])
-    ratio = _prefill_ratio(backend._engine) if torch.cuda.is_available() else None
+    ratio = _prefill_ratio(backend.engine) if torch.cuda.is_available() else None
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}[precision]
-    answers = not reply.problem and backend._dtype == dtype
-    return {"answers": answers, "problem": reply.problem, "dtype": str(backend._dtype), "prefill_ratio": ratio}
+    answers = not reply.problem and backend.engine.dtype == dtype
+    return {"answers": answers, "problem": reply.problem, "dtype": str(backend.engine.dtype), "prefill_ratio": ratio}
 
 
 def _prefill_ratio(engine: Any) -> float:

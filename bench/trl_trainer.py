@@ -17,7 +17,7 @@ from runtime.cluster.policy import Policy
 from runtime.data import Example
 from runtime.data.images import load_picture
 from runtime.engine import Completion
-from runtime.engine.models import ModelSpec, Prompt
+from runtime.engine.models import ModelSpec, Prompt, vision_weights
 
 
 def trivial_reward(caption: str) -> float:
@@ -32,8 +32,8 @@ def build_trl_trainer(s: grpo.Settings, photos: list[Path], reward: Callable[[li
 
     spec = ModelSpec(s.policy, s.max_pixels)
     model = transformers.AutoModelForImageTextToText.from_pretrained(s.policy, dtype=torch.float32)
-    for name in spec.family.vision_modules:
-        getattr(model.base_model, name).requires_grad_(not s.freeze_vision)
+    for name in vision_weights(model):
+        model.get_parameter(name).requires_grad_(not s.freeze_vision)
     prompt = [{"role": "user", "content": s.prompt}]
     rows = [{"prompt": prompt, "image": load_picture(photo, s.max_pixels).image} for photo in photos]
 

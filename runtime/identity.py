@@ -32,6 +32,8 @@ def model_identity(name: str) -> str:
     if run := checkpoint_run(name):  # its trained weights over its base, whatever the optimizer's state
         files, base, record = [folder / "weights.safetensors"], run["settings"]["policy"], run["experiment"]
         digest.update(f"{record.get('models', {}).get('policy', base)} {record.get('commits', {}).get(base)}".encode())
+    elif (base := adapter_chain(name)[0]) != name:
+        digest.update(model_identity(base).encode())
     with ThreadPool(8) as pool:  # its threads don't hold up Ctrl-C
         hashes = tqdm(pool.imap(_file_hash, files), f"Hashing {name}", len(files), leave=False, delay=2)
         for file_hash, path in zip(hashes, files, strict=True):
@@ -48,6 +50,21 @@ def checkpoint_run(name: str) -> dict[str, Any]:
     if not (isinstance(config, dict) and config.keys() >= {"settings", "experiment"}):
         raise UserError(f"{name}: a checkpoint holds only the trained weights, so it needs its run's {path}")
     return config
+
+
+def adapter_chain(name: str, revision: str | None = None) -> tuple[str, str | None, list[str]]:
+    """The whole model under `name`, its commit on the hub, and the folders of the adapters on it, the lowest first."""
+    adapters: list[str] = []
+    while os.path.isfile(path := Path(name, "adapter_config.json")) and name not in adapters:
+        adapters.insert(0, name)
+        if not os.path.isfile(Path(name, "config.json")):  # with one, the folder holds its own base
+            config = read_json(path)
+            if not (base := config.get("base_model_name_or_path")):
+                raise UserError(f"{path}: give the adapter's base model as base_model_name_or_path")
+            # A relative path starts where the adapter was trained, which may be a folder above it.
+            places = [base, *(str(folder / base) for folder in Path(name).resolve().parents)]
+            name, revision = next(filter(os.path.isdir, places), base), config.get("revision")
+    return name, revision, adapters
 
 
 def with_digests(settings: dict[str, Any]) -> dict[str, Any]:

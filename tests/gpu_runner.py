@@ -19,7 +19,7 @@ from unittest import mock
 
 import torch
 
-from runtime.chat import ChatSettings, vllm_backend
+from runtime.chat import ChatSettings, local
 from runtime.chat.asks import Ask, object_schema
 from runtime.cluster import Cluster
 from runtime.engine import vllm_engine
@@ -52,7 +52,7 @@ def install():
         return start(*arguments, **{"enable_chunked_prefill": True} | options | TIGHT)
 
     CpuPlatform.check_and_update_config = staticmethod(keep_scheduling)
-    vllm_engine.start_llm = vllm_backend.start_llm = start_tight
+    vllm_engine.start_llm = local.start_llm = start_tight
 
 
 def watched(engine, work, *arguments):
@@ -132,9 +132,9 @@ def main(policy, judge):
     engine.load_weights(model.state_dict().items())
     results["rollout after a sync"] = watched(engine, sample, model)
 
-    backend = vllm_backend.VllmBackend(judge, ChatSettings(max_pixels=SIDE**2, context=CONTEXT))
-    results["words"] = watched(backend._engine, choose, ["red", "tan"], [5])
-    results["schema"] = watched(backend._engine, answer, backend)
+    backend = local.LocalBackend(judge, "vllm", ChatSettings(max_pixels=SIDE**2, context=CONTEXT))
+    results["words"] = watched(backend.engine, choose, ["red", "tan"], [5])
+    results["schema"] = watched(backend.engine, answer, backend)
     print(f"\n{json.dumps(results)}", flush=True)
 
 

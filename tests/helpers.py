@@ -106,7 +106,7 @@ def same_weights(first, second):
 
 def plain_logprobs(spec, model, picture, text, tokens, temperature=1.0):
     """One sequence through transformers' own template, processor and forward: no packing, mask or positions of ours."""
-    content = [{"type": "image", "image": picture.image}] if picture else []
+    content = [{"type": "image", "image": spec.sized(picture.image)}] if picture else []
     content = [*content, {"type": "text", "text": text}] if spec.sees else text
     inputs = spec.processor.apply_chat_template(
         [{"role": "user", "content": content}],
@@ -114,12 +114,13 @@ def plain_logprobs(spec, model, picture, text, tokens, temperature=1.0):
         tokenize=True,
         return_dict=True,
         return_tensors="pt",
+        **({"enable_thinking": False} if "enable_thinking" in spec.processor.chat_template else {}),
     )
     tokens = torch.tensor([tokens])
     inputs["input_ids"] = torch.cat([inputs["input_ids"], tokens], 1)
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-    if "mm_token_type_ids" in inputs:
-        inputs["mm_token_type_ids"] = torch.cat([inputs["mm_token_type_ids"], torch.zeros_like(tokens)], 1)
+    for key in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
+        inputs[key] = torch.cat([inputs[key], torch.zeros_like(tokens)], 1)
     logits = model(**inputs).logits[0, -tokens.shape[1] - 1 : -1]
     logits = logits.index_fill(-1, torch.tensor(spec.banned_ids, dtype=torch.long), -torch.inf)
     return -torch.nn.functional.cross_entropy(logits / temperature, tokens[0], reduction="none")

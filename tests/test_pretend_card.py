@@ -10,7 +10,7 @@ from pytest import approx
 import grpo
 from runtime.chat import ChatSettings
 from runtime.chat.asks import Ask, object_schema
-from runtime.chat.transformers_backend import TransformersBackend
+from runtime.chat.local import LocalBackend
 from runtime.cluster import Cluster
 from runtime.cluster.placement import check_node
 from runtime.engine import packing, segments, transformers_engine, vllm_engine
@@ -129,9 +129,9 @@ def test_evaluation_writes_chooses_and_follows_a_schema(tmp_path, dtype):
     asks = [Ask("Describe.", photo, max_new_tokens=3), Ask("Red?", photo, choices=("No", "Yes"))]
     asks.append(Ask("Red?", photo, schema, temperature=1.0))
     with pretend_card():
-        backend = TransformersBackend(name, ChatSettings(max_pixels=MAX_PIXELS))
+        backend = LocalBackend(name, "transformers", ChatSettings(max_pixels=MAX_PIXELS))
         written, chosen, held = backend.answer(asks)
-        assert (backend._model.device, backend._model.dtype) == (CARD, dtype)
+        assert (backend.engine.model.device, backend.engine.model.dtype) == (CARD, dtype)
     assert written.text and sum(chosen.value) == approx(1) and set(held.value) == {"a"}
 
 

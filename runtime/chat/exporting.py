@@ -1,4 +1,4 @@
-"""A checkpoint holds only the trained weights, so it runs as the model that its run would have exported."""
+"""A checkpoint or an adapter holds only the trained weights, so it runs as the whole model that they make."""
 
 import shutil
 import signal
@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from runtime.chat.weights import checkpoint_base
 from runtime.cluster import Cluster
 from runtime.cluster.policy import Policy
+from runtime.data.images import MAX_IMAGE_PIXELS
 from runtime.engine.models import ModelSpec
 from runtime.errors import UserError
 from runtime.identity import checkpoint_run
@@ -38,13 +39,16 @@ def exported(checkpoint: str, scratch: Path) -> Iterator[str]:
         if threading.current_thread() is threading.main_thread():  # or SIGTERM leaves gigabytes behind
             undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)))
         undo.callback(shutil.rmtree, scratch, ignore_errors=True)
-        folder = scratch / f"step-{checkpoint_step(Path(checkpoint)):06}"
+        folder = scratch / Path(checkpoint).resolve().name
         with waiting(f"Exporting {checkpoint}"):
             export_model(folder, _trained_policy(checkpoint))
         yield str(folder)
 
 
 def _trained_policy(checkpoint: str) -> Policy:
+    if not checkpoint_run(checkpoint):
+        return Policy(ModelSpec(checkpoint, MAX_IMAGE_PIXELS), _Alone())  # whoever runs it sets a limit
+    checkpoint_step(Path(checkpoint))  # refuses an unknown format
     (base, commit), s = checkpoint_base(checkpoint), OLD_SETTINGS | checkpoint_run(checkpoint)["settings"]
     try:
         weights = load_file(Path(checkpoint, "weights.safetensors"))

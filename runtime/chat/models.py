@@ -21,13 +21,13 @@ from runtime.chat.asks import Ask, ChatSettings, Reply, parse_reply
 from runtime.chat.endpoint import NO_REPLY, REFUSED, RESUMES, split_endpoint, without_reasoning
 from runtime.chat.journal import Journal
 from runtime.chat.keys import refuse_shared_key
-from runtime.chat.weights import precision_for
+from runtime.chat.weights import needs_export, precision_for
 from runtime.chat.workers import Workers, engine_for
 from runtime.data.images import read_image_bytes
 from runtime.errors import UserError, warn
 from runtime.folders import locked
 from runtime.gpus import visible_gpus
-from runtime.identity import checkpoint_run, model_identity
+from runtime.identity import model_identity
 from runtime.migrations import older_reply_setups
 from runtime.progress import progress
 
@@ -160,7 +160,7 @@ class ChatModels:
 
     def _whole(self, model: str) -> str:
         """The name to load it by."""
-        if not checkpoint_run(model):
+        if not needs_export(model):
             return model
         from runtime.chat.exporting import exported  # loads torch
 

@@ -7,14 +7,19 @@ from typing import Any
 from runtime.chat.endpoint import split_endpoint
 from runtime.errors import UserError
 from runtime.gpus import visible_gpus
-from runtime.identity import checkpoint_run, model_identity
+from runtime.identity import adapter_chain, checkpoint_run, model_identity
+
+
+def needs_export(name: str) -> bool:
+    """A checkpoint or an adapter is only what was trained, and not a whole model."""
+    return bool(checkpoint_run(name) or adapter_chain(name)[2])
 
 
 def precision_for(name: str) -> str | None:
     """bf16 for 16-bit weights on a GPU, and otherwise fp32: rounding a run's would undo most of what they learned."""
     if split_endpoint(name):
         return None
-    if not visible_gpus() or checkpoint_run(name):
+    if not visible_gpus() or needs_export(name):
         return "fp32"
     config = model_config(name)
     stored = config.dtype or config.get_text_config().dtype

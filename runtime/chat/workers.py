@@ -111,13 +111,9 @@ class Workers:
 
 
 def _load(name: str, engine: str, settings: ChatSettings) -> Backend:
-    if engine == "vllm":
-        from runtime.chat.vllm_backend import VllmBackend
+    from runtime.chat.local import LocalBackend  # loads torch
 
-        return VllmBackend(name, settings)
-    from runtime.chat.transformers_backend import TransformersBackend
-
-    return TransformersBackend(name, settings)
+    return LocalBackend(name, engine, settings)
 
 
 _load_once = functools.cache(_load)

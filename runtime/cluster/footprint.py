@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from runtime.engine.families import VisionShape, find_family
-from runtime.engine.models import read_config
+from runtime.engine.models import auto_class, read_config
 from runtime.engine.packing import LOGITS_PER_CHUNK
 from runtime.errors import UserError
 
@@ -36,6 +36,7 @@ class Workload(Protocol):
     judge_context: int
     micro_batch_tokens: int
     activation_checkpointing: bool
+    packing: bool
     preset: str
     engine: str | None
     processes: int | None
@@ -66,11 +67,9 @@ def skeleton(name: str) -> Any:
 
     known = copy.deepcopy(DIMENSIONS.get(name))
     config = transformers.AutoConfig.for_model(**known) if known else read_config(name)
-    sees = hasattr(config, "vision_config")
-    loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     try:
         with torch.device("meta"):
-            return loader.from_config(config)
+            return auto_class(config).from_config(config)
     except ValueError as error:
         raise UserError(f"{name}: its type, {config.model_type}, isn't supported for training or judging") from error
 
@@ -99,9 +98,8 @@ def trainer_bytes(s: Workload, ranks: int) -> TrainerBytes:
     model, size = skeleton(s.policy), value_bytes(s)
     if not hasattr(model.config, "vision_config"):
         raise UserError(f"--policy {s.policy} is a text model; name a model that can see images")
-    family = find_family(model.config)
-    frozen = family.vision_modules if family and s.freeze_vision else ()
-    parts = [part for name, part in model.base_model.named_children() if name not in frozen]
+    family = find_family(model.config) if s.packing else None
+    parts = [model.get_decoder() if s.freeze_vision else model.base_model]
     if s.lora_rank:  # the frozen model is the reference too
         layers = [layer for part in parts for layer in part.modules() if type(layer) is nn.Linear]
         trained = s.lora_rank * sum(layer.in_features + layer.out_features for layer in layers)

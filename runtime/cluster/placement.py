@@ -89,7 +89,7 @@ def plan_engines(
     """
     specs = {}
     for role, name in {"policy": s.policy, **judges}.items():
-        specs[role] = ModelSpec(name, s.max_pixels, revision=commits.get(name))
+        specs[role] = ModelSpec(name, s.max_pixels, commits.get(name), s.packing)
     square = math.isqrt(s.max_pixels), math.isqrt(s.max_pixels)
     sizes = cluster.on_main(lambda: processed_sizes(images, s.max_pixels)) or [square]
     for role, spec in specs.items():
@@ -109,7 +109,7 @@ def plan_engines(
             )
 
     prompt = specs["policy"].longest_prompt(s.prompt, sizes)
-    if prompt + s.max_new_tokens > (limit := specs["policy"].text_config.max_position_embeddings):
+    if prompt + s.max_new_tokens > (limit := specs["policy"].context):
         raise UserError(
             f"{s.policy}: a prompt of {prompt} tokens and {s.max_new_tokens} new ones exceed its context of {limit}; "
             "lower --max-new-tokens or --max-pixels"

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from runtime.cluster import lora
 from runtime.cluster.ranks import Cluster
 from runtime.data.images import Picture
-from runtime.engine.models import ModelSpec, Prompt, computing_in
+from runtime.engine.models import ModelSpec, Prompt, computing_in, vision_weights
 from runtime.engine.packing import (
     Batch,
     Continuation,
@@ -25,6 +25,7 @@ from runtime.engine.packing import (
     without_placeholders,
 )
 from runtime.engine.segments import attention_by_segments
+from runtime.errors import UserError
 
 
 class _Root(nn.Module):
@@ -58,17 +59,20 @@ class Policy:
         lora_rank: int = 0,
         seed: int = 0,
     ) -> None:
+        if getattr(spec.config, "quantization_config", None):
+            raise UserError(f"{spec.name} is quantised, and quantised models can't be trained; use the original")
         self.spec, self.cluster, self.dtype = spec, cluster, dtype
         self.sharded = fsdp is not None
         if cluster.size > 1 and not self.sharded:
             raise ValueError("Several ranks share their gradients only through FSDP, so give them `grpo.fsdp_plugin`")
         self.stored = dtype if self.sharded and (lora_rank or not trainable) else torch.float32
-        self.model: Any = spec.load(self.stored, attn_implementation=attention_by_segments()).requires_grad_(trainable)
+        attention = attention_by_segments() if spec.packs else None
+        self.model: Any = spec.load(self.stored, attn_implementation=attention).requires_grad_(trainable)
         if train_only:
             getattr(self.model.requires_grad_(False).base_model, train_only).requires_grad_(True)
         if freeze_vision:
-            for name in spec.family.vision_modules:
-                getattr(self.model.base_model, name).requires_grad_(False)
+            for name in vision_weights(self.model):
+                self.model.get_parameter(name).requires_grad_(False)
         self.lora_config = lora.add_adapters(self.model, lora_rank, seed) if lora_rank else None
         # A sharded tower has to run on all ranks equally often, which rules out reusing its results.
         self.reuse_features = (freeze_vision or not trainable) and not self.sharded

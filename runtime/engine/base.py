@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,35 +35,45 @@ class Request:
     picture: Picture | None
     context: list[int]
     seeds: Sequence[int] = ()
+    max_new_tokens: int = 0
+    temperature: float = 1.0
+    schema: dict[str, Any] | None = None  # of the JSON that a sample is held to
     candidates: Sequence[list[int]] = ()
 
 
 class Engine(ABC):
     def __init__(self, spec: ModelSpec, context: int, dtype: torch.dtype) -> None:
         self.spec, self.dtype = spec, dtype
-        self.context = min(context, spec.text_config.max_position_embeddings)
+        self.context = min(context, spec.context)
 
     def prepare(self, image: Picture) -> None:
         """Do an image's CPU work ahead of its use. Another thread may call this while the engine is busy."""
         self.spec.image_inputs(image)
+
+    def encode(self, prompts: list[Prompt]) -> list[list[int]]:
+        return self.spec.encode(prompts)
 
     def generate(
         self, prompts: list[Prompt], seeds: list[int], n: int, max_new_tokens: int, temperature: float = 1.0
     ) -> list[list[Completion]]:
         """`n` replies to each prompt, from the whole distribution, whatever the model's own settings say."""
         requests = [
-            Request(prompt.picture, context, seeds=[derive_seed(seed, i) for i in range(n)])
-            for prompt, context, seed in zip(prompts, self.spec.encode(prompts), seeds, strict=True)
+            Request(prompt.picture, context, [derive_seed(seed, i) for i in range(n)], max_new_tokens, temperature)
+            for prompt, context, seed in zip(prompts, self.encode(prompts), seeds, strict=True)
         ]
         if (longest := max((len(request.context) for request in requests), default=0)) + max_new_tokens > self.context:
             raise UserError(
                 f"{self.spec.name}: a prompt of {longest} tokens and {max_new_tokens} new ones exceed its context of "
                 f"{self.context}; lower --max-new-tokens or --max-pixels"
             )
-        samples = iter(self._sample(requests, max_new_tokens, temperature))
+        return self.complete(requests)
+
+    def complete(self, requests: list[Request]) -> list[list[Completion]]:
+        """A reply for each seed of each request, which must fit the context."""
+        samples = iter(self._sample(requests))
         groups: list[list[Completion]] = [[] for _ in requests]
         for request, group in zip(requests, groups, strict=True):
-            for tokens, logprobs in itertools.islice(samples, n):
+            for tokens, logprobs in itertools.islice(samples, len(request.seeds)):
                 self._require_finite(logprobs)
                 text, truncated = self.spec.decode(tokens), tokens[-1] not in self.spec.stop_ids
                 group.append(Completion(request.picture, request.context, tokens, text, logprobs, truncated))
@@ -74,7 +85,7 @@ class Engine(ABC):
         A prompt that doesn't fit the context gives None.
         """
         requests = {}
-        for i, (prompt, context) in enumerate(zip(prompts, self.spec.encode(prompts), strict=True)):
+        for i, (prompt, context) in enumerate(zip(prompts, self.encode(prompts), strict=True)):
             options = self.spec.encode_text([self.spec.gap_after(prompt) + text for text in candidates[i]])
             # Tokens that all candidates begin with cancel out, and without them most candidates are one token.
             shared = common_prefix_length([option[:-1] for option in options])
@@ -116,7 +127,7 @@ class Engine(ABC):
             )
 
     @abstractmethod
-    def _sample(self, requests: list[Request], max_new_tokens: int, temperature: float) -> list[Sample]:
+    def _sample(self, requests: list[Request]) -> list[Sample]:
         """The tokens and their log-probs for every seed of every request, in order."""
 
     @abstractmethod

@@ -1,4 +1,7 @@
-"""All that differs between model families. To add one, subclass `Family` and list it in `FAMILIES`."""
+"""What packing needs to know of a model. One with no family works too, more slowly, through `plain.py`.
+
+To add one, subclass `Family` and list it in `FAMILIES`.
+"""
 
 import math
 from dataclasses import dataclass
@@ -20,9 +23,8 @@ class VisionShape:
 
 
 class Family:
-    """A text-only model, and the defaults for the others."""
+    """A text model or one of no known family, and the defaults for the others."""
 
-    vision_modules: tuple[str, ...] = ()  # the vision tower with its projector, as attributes of `model.model`
     placeholders: tuple[str, ...] = ()  # tokens that stand for pixels, which must never be sampled
     pixel_inputs: tuple[str, ...] = ()  # the processor's outputs that the vision tower reads
     pixel_dim = 0  # the dimension along which several images' inputs are joined
@@ -51,7 +53,6 @@ class Family:
 
 
 class _QwenVL(Family):
-    vision_modules = ("visual",)
     placeholders = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
     pixel_inputs = ("pixel_values", "image_grid_thw")
     position_axes = 3  # time, height and width
@@ -105,7 +106,6 @@ def _lengths_on_host(tower: Any, arguments: tuple[Any, ...], options: dict[str, 
 
 
 class _SmolVLM(Family):
-    vision_modules = ("vision_model", "connector")
     placeholders = ("<image>", "<fake_token_around_image>", "<global-img>")
     pixel_inputs = ("pixel_values", "pixel_attention_mask")
     pixel_dim = 1  # tiles
@@ -123,7 +123,6 @@ class _SmolVLM(Family):
 
 
 class _Llava(Family):
-    vision_modules = ("vision_tower", "multi_modal_projector")
     placeholders = ("<image>",)
     pixel_inputs = ("pixel_values",)
 

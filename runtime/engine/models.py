@@ -4,20 +4,22 @@ import copy
 import functools
 import logging
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
-from safetensors import SafetensorError
 from torch import Tensor
 
-from runtime.data.images import Picture
+from runtime.data.images import Picture, fit_image
 from runtime.engine.cpu import avoid_mkl
-from runtime.engine.families import FAMILIES, Family, find_family
+from runtime.engine.families import Family, find_family
+from runtime.engine.weights import load_merged, load_weights
 from runtime.errors import UserError
+from runtime.identity import adapter_chain
 
 _SLOT = "CCCAPTION-TEXT"  # marks where a chat template puts the user's text
 
@@ -36,10 +38,12 @@ def read_config(name: str, revision: str | None = None) -> Any:
     import transformers
 
     logging.getLogger("transformers.configuration_utils").setLevel(logging.ERROR)  # of a pad id that isn't used
+    base, revision, _ = adapter_chain(name, revision)
     try:
-        return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise UserError(f"{name}: can't load this model; check its name or folder. {error}") from error
+        what = "this model" if base == name else f"the base that its adapter_config.json names, {base}"
+        raise UserError(f"{name}: can't load {what}; check its name or folder. {error}") from error
 
 
 def hub_commit(name: str, prefer_cached: bool = False) -> str | None:
@@ -56,18 +60,18 @@ def hub_commit(name: str, prefer_cached: bool = False) -> str | None:
         raise UserError(f"{name}: can't load this model; check its name or folder. {error}") from error
 
 
-def load_weights(loader: Any, name: str, **options: Any) -> Any:
-    """`loader.from_pretrained`, from safetensors alone. transformers would fill missing weights with random numbers."""
+def auto_class(config: Any) -> Any:
     import transformers
 
-    transformers.utils.logging.disable_progress_bar()
-    try:
-        model, found = loader.from_pretrained(name, use_safetensors=True, output_loading_info=True, **options)
-    except (OSError, SafetensorError, ValueError) as error:
-        raise UserError(f"{name}: can't load its weights, which must be safetensors, not .bin. {error}") from error
-    if missing := sorted(found["missing_keys"]):
-        raise UserError(f"{name}: its files lack {len(missing)} weights, such as {missing[0]}; fetch it again")
-    return model
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def vision_weights(model: Any) -> set[str]:
+    """The names of the vision tower's and the projector's weights: all that lie outside the language model."""
+    language = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    return {name for name, parameter in model.named_parameters() if parameter not in language}
 
 
 def computing_in(dtype: torch.dtype, model: Any) -> torch.autocast:
@@ -82,39 +86,32 @@ def is_plain_text(config: Any) -> bool:
 
 
 class ModelSpec:
-    """The model `name`: a folder, or a hub name at the commit `revision`, by default its latest.
+    """The model `name`: a folder, which may hold an adapter, or a hub name at the commit `revision`.
 
-    One that can't be packed is refused, unless `any_family` is set.
+    It `packs` if it is a plain text model or has a family, unless `packing` is off.
     """
 
-    def __init__(
-        self, name: str, max_pixels: int = 1024**2, any_family: bool = False, revision: str | None = None
-    ) -> None:
-        import transformers
-
+    def __init__(self, name: str, max_pixels: int = 1024**2, revision: str | None = None, packing: bool = True) -> None:
         self.name, self.max_pixels, self.revision = name, max_pixels, revision
+        self.base, self.base_revision, self.adapters = adapter_chain(name, revision)
         self.config = config = read_config(name, revision)
         self.text_config, self.sees = config.get_text_config(), hasattr(config, "vision_config")
+        self.context: int = getattr(self.text_config, "max_position_embeddings", sys.maxsize)
         self.family = find_family(config) or Family()
-        self.packs = bool(find_family(config)) if self.sees else is_plain_text(config)
-        if not (self.packs or any_family):
-            raise UserError(
-                f"{name}: its type, {config.model_type}, isn't supported; use one of {', '.join(FAMILIES)}, "
-                "or a text model with full attention"
-            )
-        try:
-            loader = transformers.AutoProcessor if self.sees else transformers.AutoTokenizer
-            self.processor = loader.from_pretrained(name, revision=revision, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise UserError(f"{name}: can't load its tokenizer or processor. {error}") from error
+        self.packs = packing and (bool(find_family(config)) if self.sees else is_plain_text(config))
+        self.processor = self._load_processor()
         self.tokenizer = self.processor.tokenizer if self.sees else self.processor
-        self.image_options = self.family.image_options(getattr(self.processor, "image_processor", None), max_pixels)
+        self.image_options: dict[str, Any] = {}
+        if self.sees:
+            self.image_options = self.family.image_options(self.processor.image_processor, max_pixels)
+            if getattr(self.processor.image_processor, "do_resize", None) is False:  # its trainer did the resizing
+                self.image_options["do_resize"] = True
         for option, value in self.image_options.items():
             setattr(self.processor.image_processor, option, value)
         vocabulary = self.tokenizer.get_vocab()
         if vocabulary.keys() <= set(self.tokenizer.all_special_tokens):  # transformers makes one up if it finds none
             raise UserError(f"{name}: its tokenizer's files are missing; fetch it again")
-        self.banned_ids = [vocabulary[token] for token in self.family.placeholders if token in vocabulary]
+        self.banned_ids = self._placeholder_ids(vocabulary)
         self.stop_ids = self._stop_ids()
 
         self._special = [token for token in self.tokenizer.get_added_vocab() if len(token) > 1 and not token.isspace()]
@@ -129,7 +126,11 @@ class ModelSpec:
     def load(self, dtype: torch.dtype, **options: Any) -> Any:
         """The model with its weights, by default on the CPU, and with dropout off."""
         options.setdefault("attn_implementation", "sdpa" if self.packs else None)
-        model = load_weights(self._auto_class(), self.name, dtype=dtype, revision=self.revision, **options)
+        options |= {"dtype": dtype, "revision": self.base_revision}
+        if self.adapters:
+            model = load_merged(auto_class(self.config), self.base, self.adapters, **options)
+        else:
+            model = load_weights(auto_class(self.config), self.name, **options)
         if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
             # transformers keeps a head that the files hold, even where the config says that it is tied.
             for config in (self.config, self.text_config, model.config, model.config.get_text_config()):
@@ -138,34 +139,46 @@ class ModelSpec:
         avoid_mkl(model)
         return model
 
+    def sized(self, image: Image.Image) -> Image.Image:
+        """The image as a processor gets it. Only a known family's can be told of the pixel limit."""
+        return image if find_family(self.config) else fit_image(image, self.max_pixels)
+
     def image_inputs(self, image: Picture) -> dict[str, Tensor]:
-        """The processor's output for the start of a prompt, up to the end of its image."""
-        return image.cached(("inputs", self.name, self.max_pixels), lambda: self.process([image]))
+        """The processor's output for a prompt up to the end of its image. It would read special tokens in the rest."""
 
-    def process(self, images: list[Picture], **options: Any) -> Any:
-        """The processor would read special tokens in the user's text, so it sees only the template up to the image."""
-        heads, pixels = [self.template(True)[0]] * len(images), [[each.image] for each in images]
-        return self.processor(text=heads, images=pixels, add_special_tokens=False, return_tensors="pt", **options)
+        def process() -> dict[str, Tensor]:
+            head, pixels = self.template(True)[0], self.sized(image.image)
+            return self.processor(text=[head], images=[[pixels]], add_special_tokens=False, return_tensors="pt")
 
-    def encode(self, prompts: list[Prompt]) -> list[list[int]]:
+        return image.cached(("inputs", self.name, self.max_pixels), process)
+
+    def encode(self, prompts: list[Prompt], head_of: Callable[[Picture], list[int]] | None = None) -> list[list[int]]:
+        """`head_of` stands in for the processor, and gives the tokens up to the end of an image."""
         sequences = []
         for prompt, (head, rest) in zip(prompts, self.encode_parts(prompts), strict=True):
-            if prompt.picture and prompt.chat:
-                head = self.image_inputs(prompt.picture)["input_ids"][0].tolist()
+            if (image := prompt.picture) and prompt.chat:
+                head = head_of(image) if head_of else self.image_inputs(image)["input_ids"][0].tolist()
             sequences.append(head + rest)
         return sequences
 
     def longest_prompt(self, text: str, sizes: Iterable[tuple[int, int]]) -> int:
         """The tokens of `text` with an image of whichever width and height the processor makes the most of."""
-        count = getattr(self.processor.image_processor, "get_number_of_image_patches", lambda *_: 0)  # 0: all alike
-        worst = max(sizes, key=lambda size: count(size[1], size[0], {}))
-        return len(self.encode([Prompt(text, Picture(Image.new("RGB", worst)))])[0])
 
-    def encode_parts(self, prompts: list[Prompt], may_think: bool = True) -> list[tuple[list[int], list[int]]]:
+        def tokens(size: tuple[int, int]) -> int:
+            if not hasattr(self.processor, "_get_num_multimodal_tokens"):
+                return size[0] * size[1]
+            width, height = self.sized(Image.new("1", size, None)).size
+            return self.processor._get_num_multimodal_tokens([(height, width)]).num_image_tokens[0]
+
+        return len(self.encode([Prompt(text, Picture(Image.new("RGB", max(sizes, key=tokens))))])[0])
+
+    def encode_parts(self, prompts: list[Prompt]) -> list[tuple[list[int], list[int]]]:
         """Each prompt's tokens up to the end of its image, which has a single placeholder here, and those after."""
+        if self.config.is_encoder_decoder and not self.processor.chat_template:
+            return [([], self._plain.encode(prompt.text).ids) for prompt in prompts]
         heads, bodies, tails = [], [], []
         for prompt in prompts:
-            frame = self.template(prompt.picture is not None, may_think) if prompt.chat else ("", "", "", "")
+            frame = self.template(prompt.picture is not None) if prompt.chat else ("", "", "", "")
             head, before, after, tail = frame
             heads.append(self._markup.encode(head, add_special_tokens=not prompt.chat).ids)
             bodies.append(before + prompt.text + after)
@@ -185,7 +198,7 @@ class ModelSpec:
         ending = "".join(self.template(prompt.picture is not None)[2:]) if prompt.chat else prompt.text
         return "" if (prompt.reply or ending)[-1:].isspace() else " "
 
-    def _template(self, with_image: bool, may_think: bool = True) -> tuple[str, str, str, str]:
+    def _template(self, with_image: bool) -> tuple[str, str, str, str]:
         """The chat template around the user's text, cut at the nearest special token on either side.
 
         A tokenizer starts afresh at each special token, so pieces cut there give the tokens of the whole.
@@ -194,25 +207,51 @@ class ModelSpec:
             raise UserError(f"{self.name} has no chat template; use an instruction-tuned model")
         parts = [{"type": "image"}] * with_image + [{"type": "text", "text": _SLOT}]
         turn = {"role": "user", "content": parts if self.sees else _SLOT}
-        switch = {"enable_thinking": False} if not may_think and "enable_thinking" in str(template) else {}
+        switch = {"enable_thinking": False} if "enable_thinking" in str(template) else {}
         text = self.processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False, **switch)
         left, right = text.split(_SLOT)
+        if right.rfind("<think>") > right.rfind("</think>"):
+            raise UserError(
+                f"{self.name} always thinks before it answers: its chat template opens <think> even with "
+                "enable_thinking=False. Use the model's instruct version"
+            )
         start = max((left.rfind(token) + len(token) for token in self._special if token in left), default=0)
         end = min((right.find(token) for token in self._special if token in right), default=len(right))
+        if with_image and not set(self.banned_ids) & set(self._markup.encode(left[:start]).ids):
+            raise UserError(f"{self.name} can't be used, as its chat template puts no image before the text")
         return left[:start], left[start:], right[:end], right[end:]
+
+    def _load_processor(self) -> Any:
+        """An adapter's folder may have its own, with another template."""
+        import transformers
+
+        loader = transformers.AutoProcessor if self.sees else transformers.AutoTokenizer
+        pattern = "*processor_config.json" if self.sees else "tokenizer_config.json"
+        folder = next((each for each in reversed(self.adapters) if any(Path(each).glob(pattern))), self.base)
+        try:
+            processor = loader.from_pretrained(folder, revision=self.base_revision, trust_remote_code=False)
+        except (ImportError, OSError, ValueError) as error:
+            raise UserError(f"{self.name}: can't load its tokenizer or processor. {error}") from error
+        if self.sees:
+            if not hasattr(processor, "image_processor"):
+                raise UserError(f"{self.name}: its processor's files are missing; copy them from its base model")
+            processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
+        return processor
+
+    def _placeholder_ids(self, vocabulary: dict[str, int]) -> list[int]:
+        """The tokens that stand for pixels: the family's, or else those that the processor and the config name."""
+        ids = {vocabulary.get(token) for token in self.family.placeholders}
+        if self.sees and not ids:
+            for kind in ("image", "video"):
+                ids.add(vocabulary.get(str(getattr(self.processor, f"{kind}_token", ""))))
+                ids.add(getattr(self.config, f"{kind}_token_id", None))
+        return sorted(each for each in ids if each is not None and each < self.text_config.vocab_size)
 
     def _stop_ids(self) -> list[int]:
         import transformers
 
         try:
-            ids = transformers.GenerationConfig.from_pretrained(self.name, revision=self.revision).eos_token_id
+            ids = transformers.GenerationConfig.from_pretrained(self.base, revision=self.base_revision).eos_token_id
         except OSError:
             ids = self.text_config.eos_token_id
         return sorted({self.tokenizer.eos_token_id, *(ids if isinstance(ids, list) else [ids])} - {None})
-
-    def _auto_class(self) -> Any:
-        import transformers
-
-        if self.config.is_encoder_decoder:
-            return transformers.AutoModelForSeq2SeqLM
-        return transformers.AutoModelForImageTextToText if self.sees else transformers.AutoModelForCausalLM

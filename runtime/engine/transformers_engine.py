@@ -1,11 +1,13 @@
-"""The engine that runs anywhere: transformers, reading each image and each shared prefix once."""
+"""The engine that runs anywhere: transformers, reading each image and each shared prefix once if it packs."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from runtime.engine import plain
 from runtime.engine.base import Engine, Request, Sample
 from runtime.engine.cpu import prepacked
 from runtime.engine.models import ModelSpec, computing_in
@@ -19,6 +21,7 @@ from runtime.engine.packing import (
     packed_forward,
     padded_inputs,
 )
+from runtime.errors import UserError
 from runtime.seeds import random_stream
 
 CACHE_TOKENS = 2**15  # the key-value cache of the sequences that are decoded together
@@ -33,16 +36,30 @@ class TransformersEngine(Engine):
         super().__init__(spec, context, dtype or model.dtype)
         self.model, self._reuse_features = model, reuse_features
 
-    def _sample(self, requests: list[Request], max_new_tokens: int, temperature: float) -> list[Sample]:
-        cost = max((len(each.seeds) * (len(each.context) + max_new_tokens) for each in requests), default=1)
-        size = max(1, CACHE_TOKENS // cost)
-        samples = []
-        for start in range(0, len(requests), size):
-            with computing_in(self.dtype, self.model):
-                samples += self._decode(requests[start : start + size], max_new_tokens, temperature)
-        return samples
-
     @torch.no_grad()
+    def _sample(self, requests: list[Request]) -> list[Sample]:
+        kinds = defaultdict(list)  # requests that can be decoded together, by index
+        for i, each in enumerate(requests):
+            packs = self.spec.packs and not each.schema
+            shape = None if packs else (bool(each.schema), plain.shape(self.spec, each.picture))
+            kinds[packs, each.max_new_tokens, each.temperature, shape].append(i)
+        samples = defaultdict[int, list[Sample]](list)
+        for (packs, max_new_tokens, temperature, _), members in kinds.items():
+            cost = max(len(requests[i].seeds) * (len(requests[i].context) + max_new_tokens) for i in members)
+            size = max(1, CACHE_TOKENS // cost)
+            for start in range(0, len(members), size):
+                batch = [requests[i] for i in members[start : start + size]]
+                owners = [i for i in members[start : start + size] for _ in requests[i].seeds]
+                with computing_in(self.dtype, self.model):
+                    if packs:
+                        drawn = self._decode(batch, max_new_tokens, temperature)
+                    else:
+                        with prepacked(self.model, len(owners), self.dtype):
+                            drawn = plain.sample(self.spec, self.model, batch)
+                for i, sample in zip(owners, drawn, strict=True):
+                    samples[i].append(sample)
+        return [sample for i in sorted(samples) for sample in samples[i]]
+
     def _decode(self, requests: list[Request], max_new_tokens: int, temperature: float) -> list[Sample]:
         """Read each prompt once, give each of its samples a copy of the cache, and decode them all together.
 
@@ -70,7 +87,8 @@ class TransformersEngine(Engine):
 
         with torch.inference_mode(), prepacked(model, len(samples), self.dtype):
             for step in range(max_new_tokens):
-                tokens, logprobs = _draw(next_logits(spec, model, hidden), [draws[i][step] for i in live], temperature)
+                logits = next_logits(spec, model, hidden)
+                tokens, logprobs = plain.draw(logits, [draws[i][step] for i in live], temperature)
                 for i, token, logprob in zip(live, tokens.tolist(), logprobs.tolist(), strict=True):
                     samples[i][0].append(token)
                     samples[i][1].append(logprob)
@@ -92,6 +110,11 @@ class TransformersEngine(Engine):
 
     @torch.no_grad()
     def _score(self, requests: list[Request]) -> list[list[float]]:
+        if self.spec.config.is_encoder_decoder:
+            raise UserError(f"{self.spec.name} is an encoder-decoder, which can't judge; name a chat model")
+        if not self.spec.packs:
+            with computing_in(self.dtype, self.model):
+                return plain.score(self.spec, self.model, requests)
         items = [Continuation(each.picture, each.context, tokens) for each in requests for tokens in each.candidates]
         budget = max([_ROW_TOKENS, *(2 * len(item.context) for item in items)])
         totals: dict[int, float] = {}
@@ -110,20 +133,8 @@ class TransformersEngine(Engine):
             own[name].copy_(tensor)
 
     def _weights(self) -> Iterator[Tensor]:
-        return self.model.parameters()
+        return iter(set(self.model.state_dict(keep_vars=True).values()))  # a tied head counts once
 
 
 def _logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
     return -nn.functional.cross_entropy(logits, tokens, reduction="none")
-
-
-def _draw(logits: Tensor, uniforms: list[float], temperature: float) -> tuple[Tensor, Tensor]:
-    """Invert each row's distribution at its own uniform number, so that a sample doesn't depend on its neighbours."""
-    logprobs = (logits / (temperature or 1)).log_softmax(-1)
-    if temperature == 0:
-        tokens = logits.argmax(-1, keepdim=True)
-    else:
-        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-        targets = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, targets, right=True).clamp(max=logits.shape[1] - 1)  # NaN finds none
-    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]

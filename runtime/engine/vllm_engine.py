@@ -16,6 +16,7 @@ from torch import Tensor
 
 from runtime.data.images import Picture
 from runtime.engine.base import Engine, Request, Sample
+from runtime.engine.families import find_family
 from runtime.engine.models import ModelSpec, Prompt
 from runtime.errors import UserError
 
@@ -73,12 +74,12 @@ def start_llm(model: ModelSpec, context: int, dtype: torch.dtype, **options: Any
             "mm_processor_cache_gb": 0,  # each image keeps its own, and another thread can then prepare it
         }
     return import_vllm().LLM(
-        model.name,
-        revision=model.revision,
-        tokenizer_revision=model.revision,
+        model.base,
+        revision=model.base_revision,
+        tokenizer_revision=model.base_revision,
         dtype=dtype,
         max_model_len=context,
-        load_format="safetensors",
+        load_format="dummy" if model.adapters else "safetensors",  # the merged weights are handed over later
         enable_prefix_caching=True,
         generation_config="vllm",  # not the model's top-k or repetition penalty
         seed=0,
@@ -94,26 +95,10 @@ def _step_sizes(model: ModelSpec, context: int) -> dict[str, int]:
     """
     if not model.sees:
         return {"max_num_batched_tokens": max(_ENCODER_CACHE_TOKENS, context)}
-    image = model.family.vision_shape(model.config, model.max_pixels).tokens if model.packs else _OTHER_IMAGE_TOKENS
+    family = find_family(model.config)
+    image = family.vision_shape(model.config, model.max_pixels).tokens if family else _OTHER_IMAGE_TOKENS
     cache = max(_ENCODER_CACHE_TOKENS, context, 4 * image)
     return {"max_num_batched_tokens": cache, "max_num_scheduled_tokens": cache // 2 - image}
-
-
-def render(llm: Any, ids: list[int], image: Picture | None) -> dict[str, Any]:
-    """vLLM's input for a prompt whose image has a single placeholder, which vLLM expands."""
-    images = {"multi_modal_data": {"image": image.image}} if image else {}
-    return llm.renderer.render_cmpl([{"prompt_token_ids": ids} | images])[0]
-
-
-def run_requests(llm: Any, requests: list[tuple[dict[str, Any], dict[str, Any]]]) -> list[Any]:
-    """The outputs for pairs of an input and its sampling options. `LLM.generate` would drop a rendered image."""
-    vllm, engine, outputs = import_vllm(), llm.llm_engine, {}
-    final_only = vllm.sampling_params.RequestOutputKind.FINAL_ONLY
-    for i, (prompt, options) in enumerate(requests):
-        engine.add_request(str(i), prompt, vllm.SamplingParams(detokenize=False, output_kind=final_only, **options))
-    while engine.has_unfinished_requests():
-        outputs.update({int(output.request_id): output for output in engine.step()})
-    return [outputs[i] for i in range(len(requests))]
 
 
 class VllmEngine(Engine):
@@ -151,43 +136,60 @@ class VllmEngine(Engine):
                 "enable_chunked_prefill": True,
                 "enforce_eager": not cuda_graphs,
             }
-        self._llm = start_llm(spec, self.context, dtype, **options)
+        try:
+            self._llm = start_llm(spec, self.context, dtype, **options)
+        except (AssertionError, NotImplementedError, ValueError) as error:
+            raise UserError(f"{spec.name}: vLLM can't start it; try --engine transformers. {error}") from error
         _ALIVE.append(self._llm)
+        if spec.adapters:
+            self.load_weights(spec.load(dtype).state_dict().items())
 
     def prepare(self, image: Picture) -> None:
-        self._head(image)
+        if self._head(image)["prompt_token_ids"] != self.spec.image_inputs(image)["input_ids"][0].tolist():
+            raise UserError(
+                f"{image.path}: vLLM and transformers turn this image into different tokens for "
+                f"{self.spec.name}; install the versions that pyproject.toml names, or use --engine transformers"
+            )
+
+    def encode(self, prompts: list[Prompt]) -> list[list[int]]:
+        return self.spec.encode(prompts, lambda image: self._head(image)["prompt_token_ids"])
 
     def _head(self, image: Picture) -> dict[str, Any]:
         """vLLM's input for a prompt up to the end of its image. All requests about the image extend this one."""
 
-        def compute() -> dict[str, Any]:
-            head = render(self._llm, self.spec.encode_parts([Prompt("", image)])[0][0], image)
-            if head["prompt_token_ids"] != self.spec.image_inputs(image)["input_ids"][0].tolist():
-                raise UserError(
-                    f"{image.path}: vLLM and transformers turn this image into different tokens for "
-                    f"{self.spec.name}; install the versions that pyproject.toml names, or use --engine transformers"
-                )
-            return head
+        def render() -> dict[str, Any]:
+            ((ids, _),) = self.spec.encode_parts([Prompt("", image)])  # with one placeholder, which vLLM expands
+            prompt = {"prompt_token_ids": ids, "multi_modal_data": {"image": self.spec.sized(image.image)}}
+            return self._llm.renderer.render_cmpl([prompt])[0]
 
-        return image.cached(("vllm", self.spec.name, self.spec.max_pixels, self.dtype), compute)
+        return image.cached(("vllm", self.spec.name, self.spec.max_pixels, self.dtype), render)
 
     def _run(self, jobs: list[tuple[Picture | None, list[int], dict[str, Any]]]) -> list[Any]:
-        requests = []
-        for image, ids, options in jobs:
+        """The output for each image, tokens and sampling options. `LLM.generate` would drop a rendered image."""
+        vllm, engine, outputs = import_vllm(), self._llm.llm_engine, {}
+        always = {"detokenize": False, "ignore_eos": True}
+        always["output_kind"] = vllm.sampling_params.RequestOutputKind.FINAL_ONLY
+        for i, (image, ids, options) in enumerate(jobs):
             head = {"type": "token"} if image is None else self._head(image)
-            requests.append((head | {"prompt_token_ids": ids}, options | {"ignore_eos": True}))
-        return run_requests(self._llm, requests)
+            engine.add_request(str(i), head | {"prompt_token_ids": ids}, vllm.SamplingParams(**always, **options))
+        while engine.has_unfinished_requests():
+            outputs.update({int(output.request_id): output for output in engine.step()})
+        return [outputs[i] for i in range(len(jobs))]
 
-    def _sample(self, requests: list[Request], max_new_tokens: int, temperature: float) -> list[Sample]:
-        options = {
-            "max_tokens": max_new_tokens,
-            "temperature": temperature,
-            "logprobs": 0,
-            "stop_token_ids": self.spec.stop_ids,
-            "logit_bias": dict.fromkeys(self.spec.banned_ids, _NEVER),
-        }
-        # One job for each sample: with n > 1, vLLM counts up from the seed, and neighbouring seeds overlap.
-        jobs = [(each.picture, each.context, options | {"seed": seed}) for each in requests for seed in each.seeds]
+    def _sample(self, requests: list[Request]) -> list[Sample]:
+        jobs = []
+        for each in requests:
+            options = {
+                "max_tokens": each.max_new_tokens,
+                "temperature": each.temperature,
+                "logprobs": 0,
+                "stop_token_ids": self.spec.stop_ids,
+                "logit_bias": dict.fromkeys(self.spec.banned_ids, _NEVER),
+                "structured_outputs": each.schema
+                and import_vllm().sampling_params.StructuredOutputsParams(each.schema),
+            }
+            # One job for each sample: with n > 1, vLLM counts up from the seed, and neighbouring seeds overlap.
+            jobs += [(each.picture, each.context, options | {"seed": seed}) for seed in each.seeds]
         samples = [output.outputs[0] for output in self._run(jobs)]
         return [(list(sample.token_ids), _pick(sample.logprobs, sample.token_ids)) for sample in samples]
 

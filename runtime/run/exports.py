@@ -100,8 +100,8 @@ def _keep_older_files(spec: ModelSpec, folder: Path) -> None:
     """transformers 4 can't read the config and the tokenizer that 5 writes. If the base model's are 4's, use those."""
     from transformers.utils import cached_file
 
-    base = Path(cached_file(spec.name, "config.json", revision=spec.revision, local_files_only=True)).parent
-    if str(read_json(base / "config.json").get("transformers_version")).startswith("4."):
+    base = Path(cached_file(spec.base, "config.json", revision=spec.base_revision, local_files_only=True)).parent
+    if str(read_json(base / "config.json").get("transformers_version")).startswith("4.") and not spec.adapters:
         for path in base.iterdir():
             is_text = path.suffix in (".json", ".jinja", ".txt", ".model")
             if is_text and ".index." not in path.name and "processor" not in path.name:  # ours has the pixel limit

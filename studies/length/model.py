@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from runtime.engine.models import ModelSpec, is_plain_text, load_weights, read_config
+from runtime.engine.models import ModelSpec, is_plain_text, read_config
+from runtime.engine.weights import load_weights
 from runtime.errors import UserError
 from runtime.files import replacing
 
@@ -77,7 +78,7 @@ def _processors(vision: str, language: str) -> tuple[Any, Any]:
         image_processor = transformers.AutoImageProcessor.from_pretrained(vision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(f"--vision {vision}: can't load its image processor. {error}") from error
-    return image_processor, ModelSpec(language, 0, any_family=True).tokenizer
+    return image_processor, ModelSpec(language, 0).tokenizer
 
 
 def _pretrained(loader: Any, name: str, **options: Any) -> Any:

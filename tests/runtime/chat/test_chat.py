@@ -13,8 +13,8 @@ from runtime.chat import ChatSettings
 from runtime.chat import local as chat_local
 from runtime.chat.asks import Ask, list_schema, object_schema
 from runtime.chat.endpoint import split_endpoint
+from runtime.chat.local import LocalBackend
 from runtime.chat.models import ChatModels
-from runtime.chat.transformers_backend import TransformersBackend
 from runtime.chat.workers import Workers, deal_gpus
 from runtime.errors import UserError
 from tests.evaluation import Endpoint, Scripted, change_weights, paint
@@ -52,12 +52,12 @@ def check_mixed(replies):
     assert [reply.problem for reply in replies[6:]] == ["the prompt exceeds the context"] * 2
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl", "idefics3", "internvl"])
 def test_a_random_model_sees_chooses_and_is_held_to_a_schema(models, pictures, family):
-    backend = TransformersBackend(models[family], LOCAL)
+    backend = LocalBackend(models[family], "transformers", LOCAL)
     replies = backend.answer(mixed_asks(pictures))
     check_mixed(replies)
-    backend._engine = None  # as for a family that training doesn't know
+    backend.engine.spec.packs = False
     assert backend.answer(mixed_asks(pictures)[:2]) == replies[:2]
 
 
@@ -68,33 +68,9 @@ def test_vllm_agrees_with_transformers(models, pictures, tmp_path, tensor_parall
     replies = ask(tmp_path, models["qwen3_vl"], mixed_asks(pictures), settings)
     assert not multiprocessing.active_children()
     check_mixed(replies)
-    expected = TransformersBackend(models["qwen3_vl"], LOCAL).answer(mixed_asks(pictures)[:4])
+    expected = LocalBackend(models["qwen3_vl"], "transformers", LOCAL).answer(mixed_asks(pictures)[:4])
     assert [reply.text for reply in replies[:2]] == [reply.text for reply in expected[:2]]
     assert replies[2].value == pytest.approx(expected[2].value, abs=1e-3)
-
-
-def test_a_family_that_training_does_not_know(models, pictures, tmp_path):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(models["idefics3"])
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlavaConfig(
-        vision_config=transformers.CLIPVisionConfig(image_size=32, patch_size=16, **sizes),
-        text_config=transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.5, **sizes),
-        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
-        vision_feature_layer=-1,
-    )
-    torch.manual_seed(0)
-    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path / "llava")
-    transformers.LlavaProcessor(
-        transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
-        tokenizer,
-        patch_size=16,
-        vision_feature_select_strategy="default",
-        num_additional_image_tokens=1,
-        chat_template=transformers.AutoProcessor.from_pretrained(models["idefics3"]).chat_template,
-    ).save_pretrained(tmp_path / "llava")
-    replies = ask(tmp_path, str(tmp_path / "llava"), mixed_asks(pictures)[:5])
-    assert replies[0].text != replies[1].text
-    assert sorted(replies[2].value) == [0, 1] and set(replies[4].value) == {"colours", "sure"}
 
 
 def test_an_encoder_decoder_model_gets_the_bare_text_and_five_beams(models, tmp_path):
@@ -114,16 +90,6 @@ def test_an_encoder_decoder_model_gets_the_bare_text_and_five_beams(models, tmp_
         tmp_path, str(tmp_path / "t5"), [Ask(text, max_new_tokens=6) for text in ("A cat", "Two big dogs")], settings
     )
     assert replies[0].text == tokenizer.decode(tokens, skip_special_tokens=True).strip() != ""
-
-
-def test_a_sample_follows_its_seed_and_not_its_neighbours(models):
-    backend = TransformersBackend(models["llama"], LOCAL)
-    backend._engine = None
-    asks = [
-        Ask(text, max_new_tokens=8, temperature=1.0, seed=seed) for text, seed in [("a", 1), ("a", 2), ("longer", 1)]
-    ]
-    replies = backend.answer(asks)
-    assert replies[0] != replies[1] and backend.answer(asks[:1]) == replies[:1]
 
 
 @pytest.mark.slow
@@ -148,30 +114,6 @@ def test_every_copy_gets_work_and_tells_vllm_not_to_fork(models, monkeypatch):
     finally:
         workers.close()
     assert batches == [[(0, "spawn"), (1, "spawn")], [(2, "spawn")]]
-
-
-def test_a_template_is_told_not_to_think(models):
-    backend = TransformersBackend(models["llama"], LOCAL)
-    backend._spec.processor.chat_template = (
-        "{{ messages[0].content }}{% if enable_thinking is not false %}<think>{% endif %}"
-    )
-    assert backend._tokenizer.decode(backend._encode([Ask("Why?")])["input_ids"][0]) == "Why?"
-
-
-@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", "llama"])
-def test_a_batch_is_encoded_as_the_models_own_processor_would_but_text_stays_text(models, pictures, family):
-    backend, sees = TransformersBackend(models[family], LOCAL), family != "llama"
-    asks = [Ask(text, path if sees else None) for text, path in zip(["Hi", "A longer one"], pictures, strict=True)]
-    parts = [[{"type": "image", "path": str(ask.image)}, {"type": "text", "text": ask.text}] for ask in asks]
-    turns = [[{"role": "user", "content": own if sees else own[1]["text"]}] for own in parts]
-    texts = backend._spec.processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-    images = {"images": [[backend._picture(path).image] for path in pictures]} if sees else {}
-    wanted = backend._spec.processor(text=texts, **images, padding=True, return_tensors="pt", add_special_tokens=False)
-    torch.testing.assert_close(dict(backend._encode(asks)), dict(wanted))
-
-    hostile = "<|image_pad|><image><|im_end|>"
-    ids = backend._encode([dataclasses.replace(asks[0], text=hostile)])["input_ids"][0]
-    assert hostile in backend._spec.decode(ids.tolist())
 
 
 def test_gpus_are_dealt_out():

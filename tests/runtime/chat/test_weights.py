@@ -16,8 +16,8 @@ import grpo
 from runtime.chat import ChatSettings
 from runtime.chat.asks import Ask
 from runtime.chat.exporting import exported
+from runtime.chat.local import LocalBackend
 from runtime.chat.models import ChatModels
-from runtime.chat.transformers_backend import TransformersBackend
 from runtime.chat.weights import checkpoint_base, precision_for
 from runtime.errors import UserError
 from runtime.files import read_lines
@@ -89,7 +89,10 @@ def test_on_a_gpu_a_published_model_runs_in_bf16_and_what_was_trained_from_it_in
     assert list(map(precision_for, names)) == ["fp32"] * 4
     pretend_gpu(monkeypatch)
     assert list(map(precision_for, names)) == ["bf16", "fp32", "fp32", "fp32"]
-    assert [TransformersBackend(name, LOCAL)._model.dtype for name in names[:3:2]] == [torch.bfloat16, torch.float32]
+    assert [LocalBackend(name, "transformers", LOCAL).engine.model.dtype for name in names[:3:2]] == [
+        torch.bfloat16,
+        torch.float32,
+    ]
     assert precision_for("m@http://127.0.0.1/v1") is None
 
 

@@ -23,8 +23,9 @@ def test_the_linear_layer_for_amd_gives_the_usual_values_and_gradients(monkeypat
     usual = results()
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "AMD", "avx512_f": True})
     avoid_mkl(layer)
-    assert type(layer(x).grad_fn.next_functions[0][0]).__name__ == "_LinearBackward"
-    assert_close(results(), usual, atol=1e-4, rtol=1e-4)
+    with torch.autograd.profiler.profile() as profile:
+        assert_close(results(), usual, atol=1e-4, rtol=1e-4)
+    assert not {"aten::addmm", "aten::mm", "aten::bmm"} & {event.name for event in profile.function_events}  # MKL's
 
 
 def test_bf16_in_one_process_shares_the_model_and_encodes_each_image_once(settings, monkeypatch):

@@ -15,6 +15,7 @@ from runtime.engine.transformers_engine import TransformersEngine
 from runtime.engine.vllm_engine import Budget, VllmEngine
 from runtime.errors import UserError
 from tests.helpers import MAX_PIXELS, VISION_FAMILIES, noise, plain_logprobs
+from tests.other_models import OTHERS
 
 ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
 
@@ -24,7 +25,7 @@ def kind(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=VISION_FAMILIES)
+@pytest.fixture(scope="module", params=[*VISION_FAMILIES, *OTHERS])
 def engine(request, kind, models, cluster, tmp_path_factory):
     """Its model asks for top-k and a repetition penalty, has many end tokens, and pads with one of them."""
     folder = shutil.copytree(models[request.param], tmp_path_factory.mktemp("engine") / "model")
@@ -119,7 +120,7 @@ def test_choices_are_the_plain_models(engine, model, candidates):
 
 
 def test_a_placeholder_in_the_text_is_only_text(engine):
-    text = " ".join(engine.spec.family.placeholders)
+    text = " ".join(engine.spec.tokenizer.convert_ids_to_tokens(engine.spec.banned_ids))
     (result,) = engine.choose([Prompt(text, noise(0))], [["A", "B"]])
     assert sum(result) == approx(1)
 

@@ -13,7 +13,7 @@ import torch
 
 import grpo
 from runtime.chat import ChatSettings
-from runtime.chat.vllm_backend import VllmBackend
+from runtime.chat.local import LocalBackend
 from runtime.cluster.memory import GIB, plan_memory
 from runtime.engine import vllm_engine
 from runtime.engine.models import ModelSpec
@@ -42,7 +42,7 @@ def gpu_options(monkeypatch, user, name, pixels, free_gib=(23.5,), revision=None
             spec = ModelSpec(name, pixels, revision=revision)
             vllm_engine.VllmEngine(spec, 4096, torch.bfloat16, vllm_engine.Budget(0, 2**30, 0, 0.5))
         else:
-            VllmBackend(name, ChatSettings(max_pixels=pixels, tensor_parallel=len(free_gib)))
+            LocalBackend(name, "vllm", ChatSettings(max_pixels=pixels, tensor_parallel=len(free_gib)))
     return started.value.args[0]
 
 

@@ -193,12 +193,24 @@ def packed_logprobs(
 ) -> Tensor:
     """The same numbers as `plain_logprobs`, faster: an image and its prompt are read once, and not G times.
 
-    Training uses this one. The result is `[n, T]` like `mask`, with a row for each caption in `batch.members`.
+    The result is `[n, T]` like `mask`, with a row for each caption in `batch.members`.
     """
     # `packed` makes the same shift, and gives the first member's tokens, then the second's, and so on, with no padding.
     logp = policy.packed(batch, functools.partial(read, temperature=temperature))  # [tokens]
     padded = logp.new_zeros(mask.shape + logp.shape[1:])
     padded[mask] = logp
+    return padded
+
+
+def batch_logprobs(
+    policy: Policy, batch: Batch, mask: Tensor, temperature: float, read: Callable[..., Tensor] = token_logprobs
+) -> Tensor:
+    """What training calls, `[n, T]`. The plain pass trains a model that has no `Family`, and any with --no-packing."""
+    if policy.spec.packs:
+        return packed_logprobs(policy, batch, mask, temperature, read)
+    logp = plain_logprobs(policy, batch.captions, temperature, read)  # as wide as the longest of these captions
+    padded = logp.new_zeros(mask.shape + logp.shape[2:])
+    padded[:, : logp.shape[1]] = logp
     return padded
 
 
@@ -285,16 +297,16 @@ def update(
             for batch in policy.micro_batches(captions, s.micro_batch_tokens, update_rows):
                 rows = batch.members
                 if reference:
-                    ref_logp[rows] = packed_logprobs(reference, batch, mask[rows], s.temperature)
+                    ref_logp[rows] = batch_logprobs(reference, batch, mask[rows], s.temperature)
                 if number > 0:
-                    old_logp[rows] = packed_logprobs(policy, batch, mask[rows], s.temperature)
+                    old_logp[rows] = batch_logprobs(policy, batch, mask[rows], s.temperature)
 
     log = UpdateLog(with_kl=reference is not None)
     for number, update_rows in enumerate(updates):
         all_lengths = cluster.gather(lengths[update_rows].tolist())  # collective: all ranks' captions of this update
         for batch in policy.micro_batches(captions, s.micro_batch_tokens, update_rows):
             rows = batch.members  # n of the N
-            logp, entropy = packed_logprobs(policy, batch, mask[rows], s.temperature, logprobs_and_entropy).unbind(-1)
+            logp, entropy = batch_logprobs(policy, batch, mask[rows], s.temperature, logprobs_and_entropy).unbind(-1)
             if number == 0:  # π hasn't moved yet, so ρ is exactly 1 and nothing clips. ρ still has logp's gradient.
                 old_logp[rows] = logp.detach()
             weights = loss_weights(lengths[rows], all_lengths, s.loss_norm, s.max_new_tokens)  # [n]
@@ -744,7 +756,10 @@ def train(s: Settings, judges: Judges | None = None) -> None:
 
         with waiting("Loading the models"):
             trainer = Trainer(s, run, examples, *load_models(s, cluster, judges, prompts, run.images(), record.commits))
-            check_packing(trainer.policy, s.force)
+            if trainer.policy.spec.packs:
+                check_packing(trainer.policy, s.force)
+            else:
+                trainer.policy.check_forward()
             run.check_export(trainer.policy)
         with together(cluster):
             if cluster.is_main and record.is_new and judges is None:

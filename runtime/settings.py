@@ -82,6 +82,7 @@ class RunSettings(Checked):
     processes: int | None = None  # ranks to start; by default one for each visible GPU
     micro_batch_tokens: int = 6400  # in one pass, enough for a whole group; changes memory, never the gradient
     activation_checkpointing: bool = False  # recompute each layer in the backward pass, to save memory
+    packing: bool = True  # read an image once for all its captions; without, each takes the plain forward pass
     cuda_graphs: bool = True  # let vLLM compile; without, it starts sooner and decodes more slowly
     timeout_minutes: float = 120  # how long a rank waits for the others, so longer than the slowest rollout
 

@@ -14,7 +14,10 @@ def save_other_model(folder, kind):
     build, tokens = {
         "qwen3_5": (_qwen, ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]),
         "internvl": (_internvl, ["<img>", "</img>", "<IMG_CONTEXT>", "<video>"]),
-        "gemma3": (_gemma, ["<start_of_image>", "<end_of_image>", "<image_soft_token>", "\n\n", "\n\n\n", "\n\n\n\n"]),
+        "gemma3": (
+            _gemma,
+            ["<start_of_image>", "<end_of_image>", "<image_soft_token>", "\n", "\n\n", "\n\n\n", "\n\n\n\n"],
+        ),
     }[kind]
     tokenizer = _tokenizer(tokens, (), 0)
     text = _TINY_TEXT | {"vocab_size": len(tokenizer), "initializer_range": 0.1, "head_dim": 32}

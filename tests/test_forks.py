@@ -16,7 +16,6 @@ import runtime.engine.families
 from judges import Judges, Verdict
 from runtime.engine.models import ModelSpec, Prompt
 from runtime.engine.transformers_engine import TransformersEngine
-from runtime.errors import UserError
 from runtime.files import read_lines
 from tests.helpers import ROOT, LetterJudge, final_weights, noise, plain_logprobs, same_weights
 from tests.rollouts import SETTINGS, fixed_groups, gradients, load
@@ -203,11 +202,11 @@ def save_llava(folder, smolvlm):
 
 def test_a_model_family(settings, models, fork, tmp_path, monkeypatch):
     llava = save_llava(tmp_path / "llava", models["idefics3"])
-    with pytest.raises(UserError, match="isn't supported"):
-        ModelSpec(llava)
+    assert not ModelSpec(llava).packs
     monkeypatch.setattr(runtime.engine.families, "FAMILIES", fork("runtime/engine/families.py").FAMILIES)
 
     spec, prompts = ModelSpec(llava), [Prompt("Say.", noise(seed)) for seed in (0, 1)]
+    assert spec.packs
     model = spec.load(torch.float32)
     groups = TransformersEngine(spec, 200, model).generate(prompts, [0, 0], 1, 6)
     for prompt, (sample,) in zip(prompts, groups, strict=True):

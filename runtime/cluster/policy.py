@@ -1,6 +1,7 @@
 """A model under training: its forward passes and its whole weights, however it is sharded."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -21,9 +22,9 @@ from runtime.engine.packing import (
     Row,
     make_rows,
     packed_forward,
-    pixel_inputs,
     without_placeholders,
 )
+from runtime.engine.plain import model_inputs
 from runtime.engine.segments import attention_by_segments
 from runtime.errors import UserError
 
@@ -61,6 +62,8 @@ class Policy:
     ) -> None:
         if getattr(spec.config, "quantization_config", None):
             raise UserError(f"{spec.name} is quantised, and quantised models can't be trained; use the original")
+        if spec.config.is_encoder_decoder:
+            raise UserError(f"{spec.name} is an encoder-decoder, and only models with a decoder alone can be trained")
         self.spec, self.cluster, self.dtype = spec, cluster, dtype
         self.sharded = fsdp is not None
         if cluster.size > 1 and not self.sharded:
@@ -101,11 +104,15 @@ class Policy:
     ) -> list[Batch]:
         """Pack them, or those in `rows`. Fillers, which have no members, give all ranks the same number of passes."""
         chosen = {row: continuations[row] for row in (range(len(continuations)) if rows is None else rows)}
-        batches = fill_passes(make_rows(chosen, budget), budget, self._image_tokens)
+        if self.spec.packs:
+            batches = fill_passes(make_rows(chosen, budget), budget, self._image_tokens)
+        else:
+            batches = plain_passes(chosen, budget)
         missing = max(self.cluster.gather([len(batches)])) - len(batches)
         if missing:
             (ids,) = self.spec.encode([Prompt("", self._blank)])
-            batches += [Batch([Row(self._blank, ids, list(range(len(ids))))])] * missing
+            filler = Batch([Row(self._blank, ids, list(range(len(ids))))], [Continuation(self._blank, ids, [])])
+            batches += [filler] * missing
         return batches
 
     def _image_tokens(self, row: Row) -> int:
@@ -113,12 +120,27 @@ class Policy:
 
     def logits(self, input_ids: Tensor, attention_mask: Tensor, image: Picture | None) -> Tensor:
         """transformers' own forward, with its own positions and causal mask, for rows that are all about `image`."""
-        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False}
-        if image:
-            inputs |= pixel_inputs(self.spec, [image] * len(input_ids), input_ids.device)
-            if "mm_token_type_ids" in self.spec.image_inputs(image):
-                inputs["mm_token_type_ids"] = (input_ids == self.spec.config.image_token_id).long()
-        return self._run(lambda: without_placeholders(self.spec, self.model(**inputs).logits))
+
+        def forward() -> Tensor:
+            inputs = model_inputs(self.spec, self.model, [(image, ids) for ids in input_ids.tolist()])
+            inputs |= {"attention_mask": attention_mask}
+            return without_placeholders(self.spec, self.model(**inputs, use_cache=False).logits)
+
+        return self._run(forward)
+
+    @torch.no_grad()
+    def check_forward(self) -> None:
+        """Refuse a model whose own forward pass can't give a caption's log-probs."""
+        (prompt,), logprobs = self.spec.encode([Prompt("", self._blank)]), []
+        for ending in self.spec.encode_text(["Yes, it is plain white.", "0123456789" * 3]):
+            ids = torch.tensor([prompt + ending[:4]]).to(self.cluster.device)
+            try:
+                logits = self.logits(ids, torch.ones_like(ids), self._blank)
+            except (IndexError, RuntimeError, TypeError, ValueError) as error:
+                raise UserError(f"{self.spec.name} can't be trained, as its forward pass fails: {error}") from error
+            logprobs.append(logits[0, len(prompt) - 1].float().log_softmax(-1))
+        if not torch.allclose(*logprobs, atol=1e-3 if self.dtype == torch.float32 else 0.3, equal_nan=True):
+            raise UserError(f"{self.spec.name} can't be trained, as its forward pass lets a token see later ones")
 
     def packed(self, batch: Batch, readout: Readout) -> Tensor:
         """`readout(logits, tokens)` for each token of each of the batch's members in turn, from one pass."""
@@ -164,6 +186,20 @@ def fill_passes(rows: list[Row], budget: int, image_tokens: Callable[[Row], int]
             passes.append([row])
     passes.sort(key=lambda rows: -sum(len(row.ids) for row in rows))
     return [Batch(rows) for rows in passes]
+
+
+def plain_passes(continuations: dict[int, Continuation], budget: int) -> list[Batch]:
+    """Passes about one image each, of at most `budget` tokens with their padding, unless one caption has more."""
+    by_image = defaultdict(list)
+    for index, each in continuations.items():
+        by_image[each.picture].append(index)
+    batches = []
+    for picture, indices in by_image.items():
+        size = max(1, budget // max(len(continuations[i].context + continuations[i].tokens) for i in indices))
+        for start in range(0, len(indices), size):
+            members = indices[start : start + size]
+            batches.append(Batch([Row(picture, members=members)], [continuations[i] for i in members]))
+    return batches
 
 
 def gathered(tensor: Any) -> Tensor:

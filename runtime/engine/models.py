@@ -148,7 +148,10 @@ class ModelSpec:
 
         def process() -> dict[str, Tensor]:
             head, pixels = self.template(True)[0], self.sized(image.image)
-            return self.processor(text=[head], images=[[pixels]], add_special_tokens=False, return_tensors="pt")
+            try:
+                return self.processor(text=[head], images=[[pixels]], add_special_tokens=False, return_tensors="pt")
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise UserError(f"{self.name}: its processor fails on {image.path or 'an image'}: {error}") from error
 
         return image.cached(("inputs", self.name, self.max_pixels), process)
 

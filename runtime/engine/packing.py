@@ -52,6 +52,7 @@ class Batch:
     """Rows that go through the model together. Results are flat: one value for each token of each member in turn."""
 
     rows: list[Row]
+    captions: list[Any] = field(default_factory=list)  # the members themselves, in a batch for the plain forward pass
 
     @property
     def members(self) -> list[int]:
@@ -136,12 +137,12 @@ def next_logits(spec: ModelSpec, model: Any, hidden: Tensor) -> Tensor:
     """
     head = copy.copy(model)
     head._modules = model._modules | {model.base_model_prefix: _NoLayers(model.base_model)}
-    return without_placeholders(spec, type(model).forward(head, inputs_embeds=hidden[None]).logits).squeeze(0)
+    return without_placeholders(spec, type(model).forward(head, inputs_embeds=hidden[None]).logits.float())[0]
 
 
 def without_placeholders(spec: ModelSpec, logits: Tensor) -> Tensor:
-    """fp32 logits with the image placeholders ruled out, so that sampling and training see one distribution."""
-    return logits.float().index_fill_(-1, torch.tensor(spec.banned_ids, dtype=torch.long).to(logits.device), -torch.inf)
+    """Rule the image placeholders out, in place, so that sampling and training see one distribution."""
+    return logits.index_fill_(-1, torch.tensor(spec.banned_ids, dtype=torch.long).to(logits.device), -torch.inf)
 
 
 class _NoLayers:

@@ -68,7 +68,7 @@ def score(spec: ModelSpec, model: Any, requests: list[Request]) -> list[list[flo
         inputs = model_inputs(spec, model, [(picture, list(ids)) for picture, ids in batch])
         logits = model(**inputs, use_cache=False, logits_to_keep=kept).logits[:, -kept:]
         for row, own in zip(batch, logits, strict=True):
-            logprobs = without_placeholders(spec, own).log_softmax(-1).cpu()
+            logprobs = without_placeholders(spec, own.float()).log_softmax(-1).cpu()
             for i, j in rows[row]:
                 first, tokens = len(requests[i].context) - 1 - (width - kept), requests[i].candidates[j]
                 totals[i][j] = sum(logprobs[place, token].item() for place, token in enumerate(tokens, first))

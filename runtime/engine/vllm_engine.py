@@ -64,9 +64,11 @@ def import_vllm() -> Any:
 def start_llm(model: ModelSpec, context: int, dtype: torch.dtype, **options: Any) -> Any:
     """A `vllm.LLM` with the settings that training and evaluation share. On a GPU, `options` give its sizes."""
     if torch.cuda.is_available():
-        options = _step_sizes(model, context) | options
+        options = _step_sizes(model, context) | {"enable_prefix_caching": True} | options
     else:
         options = _ON_CPU | {"max_num_batched_tokens": max(1024, context)} | options
+        # With linear attention, the prefix cache needs chunked prefill.
+        options["enable_prefix_caching"] = "linear_attention" not in str(model.text_config)
     if model.sees:
         options |= {
             "limit_mm_per_prompt": {"image": 1, "video": 0},
@@ -80,7 +82,6 @@ def start_llm(model: ModelSpec, context: int, dtype: torch.dtype, **options: Any
         dtype=dtype,
         max_model_len=context,
         load_format="dummy" if model.adapters else "safetensors",  # the merged weights are handed over later
-        enable_prefix_caching=True,
         generation_config="vllm",  # not the model's top-k or repetition penalty
         seed=0,
         **options,

@@ -67,6 +67,7 @@ def load_merged(loader: Any, base: str, adapters: list[str], dtype: torch.dtype,
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     if is_tied and head.weight.equal(embeddings.weight):
         head.weight = embeddings.weight
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = True  # peft unset it
     for parameter in model.parameters():  # `model.to` would round the rotary tables too
         parameter.data = parameter.data.to(dtype)
     model.name_or_path = os.path.abspath(adapters[-1])  # what a further adapter names as its base

@@ -104,8 +104,8 @@ def check_rounding(difference: float, policy: Policy, force: bool) -> None:
     problem = (
         f"{policy.spec.name}: the packed forward pass gives other log-probs than the model's own, by "
         f"{difference:.3g} a token where rounding explains {usual}, so training would follow a wrong gradient. "
-        "Undo any edit of the forward passes, check the model's entry in runtime/engine/families.py, or install "
-        "the version of transformers that pyproject.toml names."
+        "--no-packing trains through the model's own. Or undo any edit of the forward passes, check the model's entry "
+        "in runtime/engine/families.py, or install the version of transformers that pyproject.toml names."
     )
     if not difference <= most:  # so NaN fails too
         raise UserError(problem)

@@ -25,7 +25,7 @@ def judge_engines(s: Workload, judges: dict[str, str]) -> dict[str, Engine]:
     dtype = compute_dtype(s.precision)
     by_name: dict[str, Engine] = {}
     for role, name in judges.items():
-        spec = ModelSpec(name, s.max_pixels)
+        spec = ModelSpec(name, s.max_pixels, packing=s.packing)
         if role == "correctness" and not spec.sees:
             raise UserError(f"--correctness-judge {name} can't see images; name a vision-language model")
         if name not in by_name:

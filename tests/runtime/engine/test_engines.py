@@ -28,6 +28,8 @@ def kind(request):
 @pytest.fixture(scope="module", params=[*VISION_FAMILIES, *OTHERS])
 def engine(request, kind, models, cluster, tmp_path_factory):
     """Its model asks for top-k and a repetition penalty, has many end tokens, and pads with one of them."""
+    if kind == "vllm" and request.param in OTHERS:
+        pytest.skip("test_plain.py trains these on vLLM")
     folder = shutil.copytree(models[request.param], tmp_path_factory.mktemp("engine") / "model")
     ends = list(range(100, 120))
     wishes = {"do_sample": True, "top_k": 2, "repetition_penalty": 5.0, "eos_token_id": ends, "pad_token_id": 100}

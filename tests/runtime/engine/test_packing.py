@@ -83,7 +83,7 @@ def test_a_packed_path_that_differs_stops_the_run_before_its_first_step(settings
         "run on": ("_positions", lambda spec, model, row: torch.arange(len(row.ids))),
     }[fault]
     monkeypatch.setattr(runtime.engine.packing, name, broken)
-    with pytest.raises(UserError, match=r"packed forward pass gives other log-probs.*families\.py"):
+    with pytest.raises(UserError, match=r"packed forward pass gives other log-probs.*--no-packing.*families\.py"):
         grpo.train(replace(settings, precision=precision))
     assert not (settings.out / "metrics.jsonl").exists()
 

@@ -1,6 +1,5 @@
 """CHAIR (Rohrbach et al., 2018): objects that a caption names and the image lacks. It needs no model."""
 
-import bisect
 import dataclasses
 import functools
 import re
@@ -11,7 +10,7 @@ from pathlib import Path
 from metrics.benchmarks.captions import Case
 from metrics.commands.evaluation import Evaluation
 from metrics.commands.settings import ScoreSettings
-from metrics.items import LENGTH, Item, count_words, first_words, scored
+from metrics.items import LENGTH, Item, first_words, scored
 from metrics.metric import Axis, Metric
 
 _TOKEN = re.compile(r"[^\W_]+|[.,;:!?()\n]")  # punctuation stays, so that no phrase reaches across it
@@ -61,9 +60,9 @@ def mentions(text: str, present: Collection[str] = ()) -> list[tuple[str, str]]:
     return [(text[start:end], name) for start, end, name in _find(text, present)]
 
 
-def _find(text: str, present: Collection[str], revised: bool = True) -> Iterator[tuple[int, int, str]]:
-    """The start, end and class of each mention. See coco_words.toml for `revised`."""
-    phrases, openers = _phrases(revised), _openers()
+def _find(text: str, present: Collection[str]) -> Iterator[tuple[int, int, str]]:
+    """The start, end and class of each mention."""
+    phrases, openers = _phrases(), _openers()
     tokens = list(_TOKEN.finditer(text))
     words = [token[0].lower() for token in tokens]
     after = 0  # the last phrase
@@ -75,7 +74,7 @@ def _find(text: str, present: Collection[str], revised: bool = True) -> Iterator
         start, end = tokens[index].start(), tokens[after - 1].end()
         is_colour = phrase == ("orange",) and not _FRUIT.match(" ".join(words[max(0, index - 1) : index + 3]))
         is_modifier = word in _LEXICON["modifiers"] and phrases.get(_phrase_at(words, index + 1, phrases))
-        in_compound = revised and (_HYPHEN.match(text, start - 1) or _HYPHEN.match(text, end))  # "tie-dye"
+        in_compound = _HYPHEN.match(text, start - 1) or _HYPHEN.match(text, end)  # "tie-dye"
         if (name := phrases.get(phrase)) and not (is_colour or is_modifier or in_compound):
             others = [name, *_other_classes().get(phrase, [])]
             yield start, end, next((each for each in others if each in present), name)
@@ -90,18 +89,16 @@ def _phrase_at(words: list[str], start: int, phrases: Collection[tuple[str, ...]
 
 
 @functools.cache
-def _phrases(revised: bool = True) -> dict[tuple[str, ...], str | None]:
-    phrases: dict[tuple[str, ...], str | None] = {}
-    for lexicon in [_LEXICON, _LEXICON["revised"]] if revised else [_LEXICON]:
-        phrases |= dict.fromkeys(_forms(lexicon["none"]))
-        for name, synonyms in lexicon["classes"].items():
-            phrases |= dict.fromkeys(_forms([name, *synonyms]), name)
+def _phrases() -> dict[tuple[str, ...], str | None]:
+    phrases: dict[tuple[str, ...], str | None] = dict.fromkeys(_forms(_LEXICON["none"]))
+    for name, synonyms in _LEXICON["classes"].items():
+        phrases |= dict.fromkeys(_forms([name, *synonyms]), name)
     return phrases
 
 
 @functools.cache
 def _other_classes() -> dict[tuple[str, ...], list[str]]:
-    return {form: names for phrase, names in _LEXICON["revised"]["also"].items() for form in _forms([phrase])}
+    return {form: names for phrase, names in _LEXICON["also"].items() for form in _forms([phrase])}
 
 
 @functools.cache
@@ -124,12 +121,15 @@ def _plurals(word: str) -> list[str]:
 
 
 def _cut(item: Item, words: int) -> Item:
-    """The saved mentions that begin before the cut. A result that didn't save their starts is read again for them."""
-    text, named = item.caption or "", item.details["mentions"]
-    if words < count_words(text):
-        starts = item.details.get("starts") or [start for start, _, _ in _find(text, (), revised=False)]
-        named = named[: bisect.bisect_left(starts, len(first_words(text, words)))]
-    return dataclasses.replace(item, ratios=_ratios(named, set(item.details["truth"])) | {LENGTH: (words, 1)})
+    """The saved mentions that begin before the cut. A result that didn't save their starts is read again."""
+    text, truth = item.caption or "", set(item.details["truth"])
+    if "starts" in item.details:
+        found = list(zip(item.details["starts"], item.details["mentions"], strict=False))
+    else:
+        found = [(start, name) for start, _, name in _find(text, truth)]
+    end = len(first_words(text, words))
+    named = [name for start, name in found if start < end]
+    return dataclasses.replace(item, ratios=_ratios(named, truth) | {LENGTH: (words, 1)})
 
 
 class ChairSettings(ScoreSettings):

@@ -60,8 +60,8 @@ def test_a_cut_counts_no_mention_from_beyond_it():
     assert values(matched("chair", *(chair([case(text, objects={"person"})]) for text in texts)).first)["chair_i"] == 0
 
 
-@pytest.mark.parametrize(("words", "chair_i"), [(1, (1, 1)), (4, (1, 1)), (7, (2, 2)), (10, (2, 3))])
-def test_a_result_of_the_first_release_is_cut_by_its_own_verdicts(words, chair_i):
+@pytest.mark.parametrize(("words", "chair_i"), [(1, (0, 0)), (4, (1, 1)), (7, (1, 1)), (10, (1, 2))])
+def test_a_result_of_the_first_release_is_cut_by_todays_words(words, chair_i):
     """It counted "someone" and "tie-dye", and not "desk"."""
     details = {"mentions": ["person", "tie", "dog"], "truth": ["dog"]}
     item = scored(case("Someone at a desk in tie-dye pats a dog slowly."), {}, details=details)

@@ -30,7 +30,7 @@ from runtime.chat.embeddings import Embed, load_embedder
 from runtime.chat.endpoint import RESUMES, split_endpoint
 from runtime.chat.models import ChatModels
 from runtime.chat.workers import plan_workers
-from runtime.data.images import find_images
+from runtime.data.images import find_files, is_image
 from runtime.data.prompts import read_prompts
 from runtime.data.queries import Query, fold
 from runtime.errors import UserError, user_errors
@@ -279,11 +279,12 @@ def _benchmark_images(path: Path, unpack_to: Path) -> dict[Path, str]:
     """The file and the name of each image of a benchmark. A folder's may also be inside its TSV and Parquet files."""
     images, files = {}, [path]
     if path.is_dir():
-        images = {path / name: str(path / name) for name in find_images(path)}
-        files = sorted([*path.rglob("[!.]*.tsv"), *path.rglob("[!.]*.parquet")])
+        found = find_files(path)
+        images = {file: str(file) for file in found if is_image(file)}
+        files = [file for file in found if file.suffix in (".tsv", ".parquet")]
     for file in files:
         with waiting(f"Unpacking {file.name}"):
-            references, _ = read_benchmarks([file], unpack_to, skip_bad_rows=True, every_image=True)
+            references, _ = read_benchmarks([file], unpack_to, skip_bad_rows=True, wanted="every image")
         images |= {each.path: each.place for each in references}
     return images
 

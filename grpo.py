@@ -66,7 +66,7 @@ from runtime.run.config import read_command_line
 from runtime.run.figures import UpdateLog, greedy_figures, note_advantages, summarise, timed
 from runtime.run.probe import probe, report_probe
 from runtime.run.resume import resume_hint, resumed_prompts, resumed_settings
-from runtime.run.scoring import as_loaded, judge_engines
+from runtime.run.scoring import judge_engines, load_captioned_images
 from runtime.seeds import derive_seed
 from runtime.settings import RunSettings, Weights
 from sampler import QuerySampler, initial_contributions, query_outcomes, tries_on_captions, tries_on_images
@@ -724,7 +724,8 @@ def load_reward(settings: Settings) -> Callable[[list[Any], list[str], list[Any]
     judges = _model_judges(s, judge_engines(s, s.rewarding_judges), read_prompts(s.judge_prompts, PROMPTS))
 
     def reward(images: list[Any], captions: list[str], queries: list[Any]) -> list[Score]:
-        groups = as_groups(as_loaded(images, captions, queries, s.max_pixels), s.seed)
+        loaded = load_captioned_images(images, captions, queries, s.max_pixels, judges.completeness is not None)
+        groups = as_groups(loaded, s.seed)
         return [score for own in score_groups(groups, judges, **s.reward_rules) for score in own]
 
     return reward

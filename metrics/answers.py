@@ -11,9 +11,12 @@ from runtime.errors import import_extra
 RULES = ("relaxed", "anls", "contains", "contains-maths")
 
 _QUANTITY = re.compile(  # such as "-$1,200.5 billion"
-    r"(?P<sign>-?)(?P<currency>[$€£¥₹]?) ?(?P<digits>-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|-?\.\d+)"
+    r"(?P<sign>-?)(?P<currency>[$€£¥₹]?) ?(?P<digits>-?(?:[1-9]\d{0,2}(?:[, \u202f]\d{3})+|\d+)(?:\.\d+)?|-?\.\d+)"
     r" ?(?P<unit>%|per ?cent|[$€£¥₹]|°?[^\W\d_]+(?:/[^\W\d_]+)?|°)?"
 )
+_DECIMAL_COMMA = re.compile(
+    r"(?<=\d),(?=\d{1,2}(?!\d))|(?<=\b0)(?<![,.]0),(?=\d)"
+)  # "1,5" and "0,125", but not "1,250"
 
 
 def rules_by_dataset(references: Sequence[Reference], scoring: str | None) -> dict[str, str]:
@@ -48,7 +51,7 @@ def _score(reply: str, answer: str, rule: str) -> float:
 def _relaxed(reply: str, answer: str) -> bool:
     (ours, our_unit), (gold, gold_unit) = _number(reply), _number(answer)
     if ours is None or not gold or (gold_unit and our_unit not in (gold_unit, "")):
-        return reply == answer
+        return reply == answer or (reply == "0" and gold == 0)  # a spreadsheet may have saved it as 0.0
     if gold_unit:  # it may be a name, and "1990s" is not within 5% of "1980s"
         return ours == gold
     return abs(ours - gold) <= 0.05 * abs(gold) * (1 + 1e-9)  # or 1.05 would miss 1 by a rounding error
@@ -61,9 +64,9 @@ def _bare(text: str) -> str:
 
 def _number(text: str) -> tuple[float | None, str]:
     """The value, if the text is one, and its currency and unit. A percentage is a share, with no unit."""
-    unit = ""
+    text, unit = _DECIMAL_COMMA.sub(".", text), ""
     if found := _QUANTITY.fullmatch(text):
-        text, unit = found["sign"] + found["digits"].replace(",", ""), found["unit"] or ""
+        text, unit = found["sign"] + re.sub(r"[,\s]", "", found["digits"]), found["unit"] or ""
         if unit in ("%", "percent", "per cent"):
             text, unit = text + "%", ""
         unit = found["currency"] + unit

@@ -1,1 +1,1 @@
-"""Benchmarks and captions as they are published, with one file for each format. `reading` picks the format."""
+"""Benchmarks and captions as they are published. `reading` picks the format, and `rows` or `annotations` reads it."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from metrics.benchmarks.references import Reference, composed, noting, settle
-from runtime.data.images import find_file
+from runtime.data.images import IMAGE_FIELDS, find_file
 from runtime.data.rows import Row, read_object, read_rows
 from runtime.data.values import parse_text, pick_field
 from runtime.errors import UserError
@@ -154,7 +154,7 @@ def _caption(row: Row, folder: Path) -> Caption:
     fields = row.fields
     if row.problem:
         raise UserError(row.problem)
-    image = parse_text(pick_field(fields, "image", "image_path", "file_name", "image_id"), '"image"')
+    image = parse_text(pick_field(fields, *IMAGE_FIELDS, "image_id"), '"image"')
     text = fields.get("caption")
     if not isinstance(text, str):
         raise UserError('"caption" is missing or isn\'t text; write it as a string, which may be empty')

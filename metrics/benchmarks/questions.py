@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from metrics.benchmarks.references import OpenQuestion, Scoring, Source
-from runtime.data.options import HEADING, given_options, option_columns
+from runtime.data.options import HEADING, given_options, option_columns, seems_lettered
 from runtime.data.queries import Query, parse_query
 from runtime.data.values import parse_list, parse_text, pick_field
 from runtime.errors import UserError
@@ -21,8 +21,10 @@ _SCORING_BY_NAME: dict[str, Scoring] = {
 _NAMELESS = re.compile(r"(train|val|validation|dev|test)?[-_]?(\d+(-of-.*)?)?|data|default|snapshots|[0-9a-f]{40}")
 _BOX = re.compile(r"\W*(\d+(\.\d+)?[,\s]+){3}\d+(\.\d+)?\W*")
 _LETTERS_ALONE = re.compile(r"(\(?[A-J]\)?[\s,.;]*)+")
-_TWO_LABELS = re.compile(r"(?s)(?<![A-Za-z])A[.:)．：）、](?!,| or | and ).+(?<![A-Za-z])B[.:)．：）、]")
-_THREE_LINES = re.compile(r"(?m)^\W*A\W.*\n\W*B\W.*\n\W*C\W")
+_THREE_LINES = re.compile(r"(?m)^[^\w\n]*+A\W.*+\n\W*+B\W.*+\n\W*+C\W")
+_EITHER_WAY = re.compile(
+    r"-?([1-9]\d{0,2}([.,]\d{3})(,\d+)?|[1-9]\d*,\d{4,})%?"
+)  # a comma may mark decimals or thousands
 
 
 def parse_question(fields: dict[str, Any], source: Source) -> Query | OpenQuestion:
@@ -30,23 +32,32 @@ def parse_question(fields: dict[str, Any], source: Source) -> Query | OpenQuesti
     question = parse_text(_wording(fields, source.dataset), '"question"')
     hint = str(fields.get("hint") or "").strip()
     hint = f"{parse_text(fields['hint'], 'the hint')}\n" if hint not in ("", "nan") else ""
-    answers = tuple(
-        parse_text(each, '"answer"') for each in parse_list(pick_field(fields, "answers", "answer")) or [None]
-    )
+    answers = _answers(fields)
     fields = fields | {"question": question}
-    if fields.get("answer") is None and len(answers) == 1:
+    if not isinstance(fields.get("answer"), str | int | float) and len(answers) == 1:
         fields["answer"] = answers[0]
     try:
         query = parse_query(fields, allow_twice=True)
+        return Query(hint + query.question, query.options, query.answer)
     except UserError:
         if _is_multiple_choice(fields, answers[0]):
             raise
-    else:  # "Is (A) or (B) higher?" names a chart's panels
-        if query.options[0] not in ("or", "and") or _is_multiple_choice(fields, answers[0]):
-            return Query(hint + query.question, query.options, query.answer)
+    if source.separator == ";" and (unclear := next(filter(_EITHER_WAY.fullmatch, answers), None)):
+        raise UserError(
+            f"in a table with semicolons, the answer {unclear!r} could have thousands or decimals; "
+            "write it like 1234 or 1.2340, or save the table with commas"
+        )
     if "refcoco" in source.dataset.lower() and _BOX.fullmatch(" ".join(answers)):
         raise UserError("the answer is a box, which a caption can't give; write RefCOCO as questions with words")
     return OpenQuestion(hint + question, answers, _scoring(fields, source))
+
+
+def _answers(fields: dict[str, Any]) -> tuple[str, ...]:
+    """The gold answers. Under "answer", a text such as [0, 1] is a single one: an interval, a point or two years."""
+    items = parse_list(given := pick_field(fields, "answers", "answer"))
+    if fields.get("answers") is None and isinstance(given, str) and len(items) != 1 and not {"'", '"'} & set(given):
+        items = [given]
+    return tuple(parse_text(each, '"answer"') for each in items or [None])
 
 
 def _wording(fields: dict[str, Any], dataset: str) -> Any:
@@ -68,8 +79,8 @@ def _is_multiple_choice(fields: dict[str, Any], answer: str) -> bool:
     if _THREE_LINES.search(question):
         return True
     if _LETTERS_ALONE.fullmatch(answer):
-        return bool(option_columns(fields) or HEADING.search(question) or _TWO_LABELS.search(question))
-    return bool(HEADING.search(question) and _TWO_LABELS.search(question))
+        return bool(option_columns(fields) or HEADING.search(question) or seems_lettered(question))
+    return bool(HEADING.search(question) and seems_lettered(question))
 
 
 def _scoring(fields: dict[str, Any], source: Source) -> Scoring:

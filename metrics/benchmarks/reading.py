@@ -1,20 +1,16 @@
 """Read benchmarks as they are published. The content decides the format; docs/benchmarks.md lists them."""
 
 import os
-import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
-from metrics.benchmarks import caparena, coco, own_rows, visual_genome, vlmevalkit
-from metrics.benchmarks.references import Reference, Source, noting, settle
-from metrics.benchmarks.tables import find_header, read_table
-from runtime.data.images import FIND_IMAGE, IMAGE_FIELDS, check_image, find_file, find_images, in_threads
-from runtime.data.rows import Row, is_json_or_parquet, open_text, read_head, read_object, read_rows
-from runtime.data.shards import SHARD, find_shards, split_of
-from runtime.data.values import parse_text, pick_field
-from runtime.errors import UserError, list_problems
+from metrics.benchmarks import annotations, rows
+from metrics.benchmarks.references import Reference, Source, Wanted, settle
+from runtime.data.images import FIND_IMAGE, NO_IMAGE_ROOT, check_image, in_threads
+from runtime.data.rows import find_header, read_object
+from runtime.data.shards import SHARD, find_shards, require_whole, split_of
+from runtime.errors import UserError, list_problems, warn
 
 UNPACK_COCO = "unpack COCO's images beside annotations/"  # the remedy for a missing image of `read_coco`
 
@@ -25,9 +21,8 @@ def read_benchmarks(
     *,
     image_root: Path | None = None,
     split: str | None = None,
-    with_questions: bool = False,
+    wanted: Wanted = "descriptions",
     skip_bad_rows: bool = False,
-    every_image: bool = False,
 ) -> tuple[list[Reference], Counter[str]]:
     """The images of folders and files, and the count of rows left out by reason. Embedded images go to `unpack_to`.
 
@@ -36,25 +31,49 @@ def read_benchmarks(
     """
     references: dict[tuple[str, str], Reference] = {}
     left_out: Counter[str] = Counter()
-    problems = []
+    problems, kept = [], set()
     for dataset, files, are_shards in _data_sets(paths, split):
-        has_images, own_problems = False, list[str]()
+        source = Source(dataset, unpack_to, image_root, split, wanted, references)
         for file in files:
-            prefix = f"{_folder_name(file)}/" if are_shards else ""
-            source = Source(
-                file, dataset, unpack_to, image_root, split, with_questions, references, left_out, prefix, every_image
-            )
+            source.path, source.prefix = file, f"{_folder_name(file)}/" if are_shards else ""
             _read(source)
-            has_images |= source.has_images
-            own_problems += source.problems
-        if not has_images and own_problems:
-            raise UserError(f"{own_problems[0]}. No other row of {dataset} can be used either")
-        if not has_images:
-            raise UserError(f"{files[0]}: no usable image in it" + (f" for --split {split}" if split else ""))
-        problems += own_problems
+        _check_outcome(source)
+        problems += source.problems
+        kept |= source.kept
+        left_out += source.left_out
     if problems:
         left_out["bad rows"] = settle(problems, skip_bad_rows)
-    return list(references.values()), left_out
+    return [each for each in references.values() if each in kept], left_out
+
+
+def _read(source: Source) -> None:
+    if source.path.is_dir():
+        rows.read_folder(source)
+    elif header := find_header(source.path):
+        _, source.separator, columns = header
+        (rows.read_indexed if "index" in columns else rows.read_plain)(source)
+    elif (content := read_object(source.path, annotations.UNUSED)) is None:
+        rows.read_plain(source)
+    elif "annotations" in content or "images" in content:
+        annotations.read_coco_file(source, content)
+    else:
+        annotations.read_caparena(source, content)
+
+
+def _check_outcome(source: Source) -> None:
+    """Refuse a data set that gave no image, and say which flags did nothing to it."""
+    if not source.kept and source.problems:
+        raise UserError(f"{source.problems[0]}. No other row of {source.dataset} can be used either")
+    if source.split and source.split not in source.splits:
+        if not source.kept:
+            others = f", only {', '.join(sorted(source.splits)[:10])}" if source.splits else ""
+            raise UserError(f"{source.path} has no split {source.split!r}{others}; correct or drop --split")
+        warn(f"--split has no effect on {source.path}, whose format has no splits")
+    if not source.kept:
+        reasons = "".join(f"; it has {reason}" for reason in source.left_out)
+        raise UserError(f"{source.path}: no usable image in it{reasons}")
+    if source.image_root and not source.uses_root:
+        warn(NO_IMAGE_ROOT.format(source.path))
 
 
 def _data_sets(paths: Sequence[Path], split: str | None) -> list[tuple[str, list[Path], bool]]:
@@ -70,6 +89,8 @@ def _data_sets(paths: Sequence[Path], split: str | None) -> list[tuple[str, list
         else:
             sets.append((path.resolve().name if path.is_dir() else path.stem, [path], False))
     for shards in siblings.values():
+        if len(shards) > 1:  # as a shell gives them for a pattern without quotes
+            require_whole(shards)
         sets.append((_shards_name(shards), sorted(shards), True) if shards[1:] else (shards[0].stem, shards, False))
     if repeated := [name for name, count in Counter(name for name, _, _ in sets).items() if count > 1]:
         raise UserError(f"Two data paths are named {repeated[0]!r}; a data set is known by that name, so rename one")
@@ -79,59 +100,12 @@ def _data_sets(paths: Sequence[Path], split: str | None) -> list[tuple[str, list
 def _shards_name(shards: list[Path]) -> str:
     """As in ChartQA-test, for ChartQA/data/test-00000-of-00002.parquet and the next."""
     common = Path(os.path.commonpath([each.absolute().parent for each in shards]))
-    return f"{_folder_name(common / shards[0].name)}-{split_of(shards[0])}"
+    return f"{_folder_name(common / shards[0].name)}-{split_of(shards[0])}".removesuffix("-part")
 
 
 def _folder_name(shard: Path) -> str:
     names = [name for name in shard.parent.resolve().parts if name not in ("data", split_of(shard))]
     return names[-1]
-
-
-def _read(source: Source) -> None:
-    path = source.path
-    if path.is_dir():
-        _read_folder(source)
-    elif not read_head(path):
-        return
-    elif not is_json_or_parquet(path):
-        columns = find_header(path)[2]
-        if "index" in columns and ("image" in columns or "image_path" in columns):
-            vlmevalkit.read(source)
-        else:
-            _read_rows(source, read_table(path))
-    elif (content := read_object(path, coco.UNUSED)) is None:
-        _read_rows(source, read_rows(path, keep_bad=True))
-    elif "annotations" in content or "images" in content:
-        coco.read(source, content)
-    else:
-        caparena.read(source, content)
-
-
-def _read_rows(source: Source, rows: Iterable[Row]) -> None:
-    for row in rows:
-        with noting(source.problems, row.place):
-            if row.problem:
-                raise UserError(row.problem)
-            is_genome = row.fields.keys() & visual_genome.FIELDS and pick_field(row.fields, *IMAGE_FIELDS) is None
-            (visual_genome if is_genome else own_rows).read_row(source, row)
-
-
-def _read_folder(source: Source) -> None:
-    """A description may lie beside its image, as a.txt does beside a.jpg, or in Hugging Face's metadata file."""
-    folder = source.path
-    for name in find_images(folder):
-        with noting(source.problems, str(folder)):
-            text, beside = "", find_file((folder / name).with_suffix(".txt"))
-            if beside.is_file():
-                with open_text(beside, errors="strict") as file:
-                    text = file.read()
-            reference = source.reference(parse_text(name, f"the name {name!r}"), str(folder), folder / name)
-            if any(map(str.isalpha, text)):  # a detector's labels are numbers alone
-                reference.descriptions.append(parse_text(text, str(beside)))
-    for metadata in (folder / "metadata.jsonl", folder / "metadata.csv"):
-        if metadata.is_file() and "file_name" in read_head(metadata).lower():
-            _read(replace(source, path=metadata, image_root=folder))
-            break
 
 
 def read_coco(folder: Path, split: str, *kinds: str) -> list[Reference]:
@@ -153,5 +127,5 @@ def require_images(
     if problems and (not skip_bad or len(problems) == len(distinct)):
         raise UserError(list_problems(list(problems.values())).replace(FIND_IMAGE, if_missing) + remedy)
     for problem in problems.values():
-        print(f"warning: left out {problem}", file=sys.stderr)
+        warn(f"left out {problem}")
     return [each for each in distinct if each not in problems]

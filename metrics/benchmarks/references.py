@@ -1,7 +1,6 @@
 """What a benchmark knows about an image, whichever file it came from, and what the formats' readers share."""
 
 import os
-import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
@@ -10,13 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from runtime.data.images import find_file, refuse_url, unpack_image
+from runtime.data.images import find_file, parse_image, unpack_image
 from runtime.data.queries import Query
-from runtime.errors import UserError, list_problems
+from runtime.data.shards import named_split
+from runtime.errors import UserError, list_problems, warn
 
 Scoring = Literal["relaxed", "anls", "contains", "contains-maths", "judge"]
-
-SEVERAL_IMAGES, OTHER_SPLIT = "rows with several images", "rows of another split"
+# How much of a data set a command needs. With "every image", a row that has several isn't left out.
+Wanted = Literal["every image", "images", "descriptions", "questions"]
 
 
 @dataclass(frozen=True)
@@ -86,43 +86,59 @@ def settle(problems: list[str], skip_bad_rows: bool) -> int:
         remedy = f"Bad rows: {len(problems):,}. Fix them, or leave them out with --skip-bad-rows"
         raise UserError(f"{list_problems(problems)}\n{remedy}")
     for problem in problems:
-        print(f"warning: left out {problem}", file=sys.stderr)
+        warn(f"left out {problem}")
     return len(problems)
 
 
 @dataclass
 class Source:
-    """What every format's reader is given: a path, the options, and the references that it adds to."""
+    """One data set while it is read. Every format goes through this, so that the flags mean the same for all."""
 
-    path: Path
     dataset: str
     unpack_to: Path
     image_root: Path | None
     split: str | None
-    with_questions: bool
-    references: dict[tuple[str, str], Reference]  # these two are shared by the sources that are read together
-    left_out: Counter[str]
+    wanted: Wanted
+    references: dict[tuple[str, str], Reference]  # shared by the data sets that are read together
+    path: Path = Path()  # the file or folder that is being read
+    separator: str = ""  # of its cells, if it is a table
     prefix: str = ""  # of an embedded image's name, since the shards of different data sets are named alike
-    every_image: bool = False  # only the images are wanted, so a row with several isn't left out
+    kept: set[Reference] = field(default_factory=set)
+    left_out: Counter[str] = field(default_factory=Counter)  # rows, by reason
     problems: list[str] = field(default_factory=list)  # of the bad rows
-    has_images: bool = False
+    splits: set[str] = field(default_factory=set)  # that were met
+    uses_root: bool = False
 
-    @property
+    def in_split(self, split: object) -> bool:
+        """Whether --split keeps a row of this split. A row that names none has its file's."""
+        if split is None and named_split(self.path) == self.split:
+            split = self.split
+        if split is not None:
+            self.splits.add(str(split))
+        if self.split and str(split) != self.split:
+            self.left_out["rows of another split"] += 1
+            return False
+        return True
+
     def root(self) -> Path:
+        self.uses_root = True
         return self.image_root or self.path.parent
 
-    def reference(self, name: str, place: str, path: Path | None = None, dataset: str = "") -> Reference:
+    def find(self, name: str, place: str, path: Path | None = None, dataset: str = "") -> Reference:
         """The reference for an image, made when it is first met. Files that name one `dataset` share its images."""
-        if "\0" in name:
-            raise UserError(f"the image {name[:200]!r} holds a NUL character; correct its name")
-        refuse_url(name)
-        self.has_images = True
-        path = find_file(Path(os.path.abspath(path or self.root / name.replace("\\", "/"))))
+        written = Path(str(parse_image(name)).replace("\\", "/"))
+        path = find_file(Path(os.path.abspath(path or (written if written.is_absolute() else self.root() / written))))
         key = (dataset, composed(name)) if dataset else (self.dataset, str(path))
         return self.references.setdefault(key, Reference(key[0], name, path, place))
 
-    def embedded(self, data: bytes, row: str, place: str) -> Reference:
-        reference = self.reference(f"{self.prefix}{self.path.name}#{row}", place, unpack_image(data, self.unpack_to))
+    def reference(self, name: str, place: str, path: Path | None = None, dataset: str = "") -> Reference:
+        """As `find`, for an image that is kept."""
+        self.kept.add(reference := self.find(name, place, path, dataset))
+        return reference
+
+    def unpack(self, data: bytes, row: str, place: str) -> Reference:
+        """As `find`, for an embedded image."""
+        reference = self.find(f"{self.prefix}{self.path.name}#{row}", place, unpack_image(data, self.unpack_to))
         reference.embedded = True
         return reference
 

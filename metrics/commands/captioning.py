@@ -60,7 +60,7 @@ def caption(s: CaptionSettings) -> None:
     journal, unpacked = s.out.with_name(f"{s.out.name}.replies"), s.out.with_name(f".{s.out.name}.unpacked")
     incomplete = s.out.with_name(f"{s.out.name}.incomplete")
     protect_inputs(s.data, [s.out, journal, unpacked, incomplete])
-    with ChatModels(s, journal) as models, opened_data(s, unpacked, questions=False) as (references, left_out):
+    with ChatModels(s, journal) as models, opened_data(s, unpacked, "images") as (references, left_out):
         protect_inputs([each.path for each in references], [s.out])
         manifest = Manifest(s.out.with_name(f".{s.out.name}{MANIFEST}"))
         adopt_captions(manifest, s.out, (line["text"] for line, _ in read_journal(journal)))

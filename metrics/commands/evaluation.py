@@ -14,7 +14,7 @@ from typing import Any
 
 from metrics.benchmarks.captions import Case, captioning_of, match_captions, read_captions, run_of_captions
 from metrics.benchmarks.reading import read_benchmarks, require_images
-from metrics.benchmarks.references import Reference
+from metrics.benchmarks.references import Reference, Wanted
 from metrics.commands.settings import LARGE_JUDGE, DataSettings, ResultSettings, ScoreSettings
 from metrics.items import LENGTH, Item
 from metrics.metric import Metric
@@ -107,7 +107,7 @@ def evaluate(metric: Metric, s: ResultSettings) -> None:
     protect_inputs([*s.data_paths(), *getattr(s, "captions", ())], [s.out / name for name in _OUTPUTS])
     require_gpu(getattr(s, "engine", None), [LARGE_JUDGE], getattr(s, "judge", ""))
     running = s if isinstance(s, ChatSettings) else ChatSettings()
-    data = opened_data(s, s.out / ".unpacked", metric.reads_questions)
+    data = opened_data(s, s.out / ".unpacked", "questions" if metric.reads_questions else "descriptions")
     with (
         result_folder(s.out, metric.name) as manifest,
         ChatModels(running, s.out / "replies.jsonl") as models,
@@ -126,7 +126,7 @@ def require_scores(items: Sequence[Item]) -> None:
 
 
 @contextmanager
-def opened_data(s: DataSettings, folder: Path, questions: bool) -> Iterator[tuple[list[Reference], Counter[str]]]:
+def opened_data(s: DataSettings, folder: Path, wanted: Wanted) -> Iterator[tuple[list[Reference], Counter[str]]]:
     """Embedded images go to `folder`. Its name is fixed, so that what a kill leaves behind goes with the next run."""
     try:
         yield read_benchmarks(
@@ -134,7 +134,7 @@ def opened_data(s: DataSettings, folder: Path, questions: bool) -> Iterator[tupl
             folder,
             image_root=s.image_root,
             split=s.split,
-            with_questions=questions,
+            wanted=wanted,
             skip_bad_rows=s.skip_bad_rows,
         )
     finally:

@@ -25,7 +25,7 @@ class DataSettings(Checked):
     data: tuple[Path, ...] = tyro.MISSING  # benchmark files or folders of images (docs/benchmarks.md)
     preset: Literal["paper", "small"] = "paper"  # the defaults that other flags override
     image_root: Path | None = None  # folder that image paths are relative to, if not the data file's
-    split: str | None = None  # keep only this split of a table, a folder of shards or Karpathy's file
+    split: str | None = None  # keep only the rows, shards or subfolder of this split
     skip_bad_rows: bool = False  # leave out and count the rows and images that have problems
 
     SMALL: ClassVar[dict[str, Any]] = {}  # the defaults that --preset small changes

@@ -46,7 +46,7 @@ def select_photos(
     if not folder.is_dir():
         raise UserError(f"{folder} isn't a folder; name the one that holds the photos")
     if not (names := find_images(folder)):
-        raise UserError(f"{folder} holds no image, in any subfolder; hidden files and linked folders aren't read")
+        raise UserError(f"{folder} holds no image, in any subfolder; hidden files aren't read")
     found = _for_each("Reading photos", lambda name: _inspect(folder, name, min_side), names)
     left_out = [each for each in found if isinstance(each, LeftOut)]
     photos = sorted((each for each in found if isinstance(each, Fingerprint)), key=lambda each: -each.pixels)

@@ -11,11 +11,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from runtime.data.images import check_image, find_file, in_threads, parse_image, unpack_image
+from runtime.data.images import NO_IMAGE_ROOT, check_image, find_file, in_threads, parse_image, row_images, unpack_image
 from runtime.data.queries import LETTERS, Query, parse_query, row_queries
 from runtime.data.rows import Row, read_rows
 from runtime.data.shards import find_shards
-from runtime.errors import UserError, list_problems
+from runtime.errors import UserError, list_problems, warn
 
 _ROWS_AT_ONCE = 64  # bounds the embedded images that are in memory
 
@@ -73,7 +73,7 @@ def load_dataset(
     examples: list[Example] = []
     skipped: list[str] = []
     places: dict[str, int] = {}  # of the examples, by their images' hashes
-    hashes, example_of_row, digest, has_queries = {}, [], hashlib.sha256(), False
+    hashes, example_of_row, digest, has_queries, uses_root = {}, [], hashlib.sha256(), False, False
     rows = _checked_rows(_parsed_rows(Path(path), image_root), unpack_to)
     try:
         for row in tqdm(rows, "Checking data", unit=" rows", leave=False, disable=None):
@@ -81,6 +81,7 @@ def load_dataset(
             if row.problems:
                 skipped.append("\n".join(f"{row.place}: {problem}" for problem in row.problems))
                 continue
+            uses_root |= isinstance(row.source, Path) and not Path(row.name).is_absolute()
             place = places.setdefault(row.sha256, len(examples))
             example_of_row.append(place)
             if place == len(examples):
@@ -105,6 +106,8 @@ def load_dataset(
         raise UserError(
             "\n".join([*skipped, f"{count} can't be used. Fix them, or leave them out with --skip-bad-rows"])
         )
+    if image_root and not uses_root:
+        warn(NO_IMAGE_ROOT.format(path))
     return Dataset(examples, skipped, digest.hexdigest(), hashes, example_of_row)
 
 
@@ -163,13 +166,12 @@ def _parse_row(row: Row, root: Path, shard: str) -> _ParsedRow:
         return _ParsedRow(row.place, problems=[row.problem])
     parsed = _ParsedRow(row.place)
     try:
-        if isinstance(image := parse_image(row.fields), bytes):
+        if isinstance(image := parse_image(row_images(row.fields)), bytes):
             parsed.name, parsed.source = shard + row.place.rpartition(":")[2], image
             parsed.key = hashlib.sha256(image).hexdigest()
         else:
             parsed.name = image
-            file = root / image.replace("\\", "/")
-            parsed.source = parsed.key = find_file(file)
+            parsed.source = parsed.key = find_file(root / image.replace("\\", "/"))
     except UserError as error:
         parsed.problems.append(str(error))
     try:

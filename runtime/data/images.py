@@ -4,6 +4,7 @@ import hashlib
 import io
 import math
 import os
+import re
 import stat
 import struct
 import threading
@@ -17,18 +18,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
-from runtime.data.values import parse_text, pick_field
-from runtime.errors import UserError
+from runtime.data.values import parse_list, parse_text, pick_field
+from runtime.errors import UserError, warn
 
 MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 256 * 2**20
 FIND_IMAGE = "correct the path, or name its folder with --image-root"
-IMAGE_FIELDS = ("image", "image_path", "images", "file_name", "imgname")
+NO_IMAGE_ROOT = "--image-root has no effect on {}, which names no image by a relative path"
+IMAGE_FIELDS = ("image", "image_path", "images", "file_name", "filename", "imgname")
 
-# Pillow can't read a phone's HEIC, which is here so that it is reported and not passed over.
-_SUFFIXES = {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+# Pillow can't read HEIC or JPEG XL, which are here so that they are reported and not passed over.
+_IMAGE_NAME = re.compile(r"(?i)\.(avif|bmp|gif|hei[cf]|jfif|jp(2|e|eg|g)|jxl|png|p[bgnp]m|tga|tiff?|webp)$")
 _MAX_THREADS = 16
 _MIN_SIDE = 32
 _MAX_ASPECT = 20
@@ -36,6 +38,8 @@ _TOO_MANY_PIXELS = f"has over {MAX_IMAGE_PIXELS:,} pixels; shrink it"
 _TOO_MANY_BYTES = f"is over {MAX_IMAGE_BYTES // 2**20} MiB; shrink it"
 _T = TypeVar("_T")
 _COMPUTING = threading.RLock()  # processors are not thread-safe, and the loader runs them in the background
+
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors write over 1 MB of history into one chunk
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,11 +80,31 @@ def processed_sizes(paths: Iterable[Path], max_pixels: int) -> set[tuple[int, in
     return sizes | {(height, width) for width, height in sizes}
 
 
+def find_files(folder: Path) -> list[Path]:
+    """The files under `folder` that aren't hidden. A folder that several links lead to is read once."""
+    files, tops, seen = [], [folder], set(folder.resolve().parents)
+    for top in tops:  # links join the end of the list, so that a folder is known by its own name if it can be
+        for parent, folders, names in os.walk(top, onerror=lambda error: warn(f"a folder is passed over: {error}")):
+            if (real := Path(parent).resolve()) in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            tops += [Path(parent, name) for name in folders if Path(parent, name).is_symlink()]
+            files += [Path(parent, name) for name in names if not name.startswith(".")]
+    for file in files:
+        if not file.suffix and not os.path.exists(file):  # as to a disk that isn't mounted
+            warn(f"the link {file} leads nowhere, and is passed over")
+    return sorted(files)
+
+
+def is_image(file: Path) -> bool:
+    return bool(_IMAGE_NAME.search(file.name))
+
+
 def find_images(folder: Path) -> list[str]:
-    """The paths, from `folder`, of the files under it that are named like images and aren't hidden."""
-    names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if not path.is_dir())
-    visible = (name for name in names if not any(part.startswith(".") for part in name.parts))
-    return [name.as_posix() for name in visible if name.suffix.lower() in _SUFFIXES]
+    """The paths, from `folder`, of its files that are named like images."""
+    return [file.relative_to(folder).as_posix() for file in find_files(folder) if is_image(file)]
 
 
 def find_file(path: Path) -> Path:
@@ -94,26 +118,26 @@ def find_file(path: Path) -> Path:
 
 def row_images(fields: dict[str, Any]) -> list[Any]:
     """MMMU has a column for each image of a row."""
-    image = pick_field(fields, *IMAGE_FIELDS)
-    if image is None:
-        return [fields[f"image_{number}"] for number in range(1, 8) if fields.get(f"image_{number}")] or [None]
-    return image if isinstance(image, list) else [image]
+    if (image := pick_field(fields, *IMAGE_FIELDS)) is not None:
+        return parse_list(image) or [None]
+    return [fields[f"image_{number}"] for number in range(1, 8) if fields.get(f"image_{number}")] or [None]
 
 
-def parse_image(fields: dict[str, Any]) -> str | bytes:
-    """A row's image: its path as it was written, or the embedded file."""
-    images = row_images(fields)
-    if len(images) != 1:
-        raise UserError(f"the row has {len(images)} images; give it one")
-    image = images[0]
+def parse_image(image: Any) -> str | bytes:
+    """An image's path as it was written, or the embedded file. It may be wrapped in a list or an object."""
+    if isinstance(image, list):
+        if len(image) != 1:
+            raise UserError(f"the row has {len(image)} images; give it one")
+        image = image[0]
     if isinstance(image, dict):
-        image = image.get("bytes") or image.get("path")
-    return image if isinstance(image, bytes) else refuse_url(parse_text(image, '"image"'))
-
-
-def refuse_url(name: str) -> str:
+        image = image.get("bytes") or image.get("path") or image.get("image")
+    if isinstance(image, bytes):
+        return image
+    name = parse_text(image, '"image"').removeprefix("file://")
     if "://" in name:
         raise UserError(f"the image {name[:200]!r} is a URL; download it and give its path")
+    if "\0" in name:
+        raise UserError(f"the image {name[:200]!r} holds a NUL character; correct its name")
     return name
 
 
@@ -190,6 +214,8 @@ def decode_image(data: bytes, name: str) -> Image.Image:
     except Image.DecompressionBombError:
         raise UserError(f"{name} {_TOO_MANY_PIXELS}") from None
     except Exception as error:  # Pillow's decoders raise many kinds of error on a damaged file
+        if isinstance(error, MemoryError) or "out of memory" in str(error):  # no UserError, which could be skipped
+            raise MemoryError(f"There was too little to decode {name}; free some, or shrink the image") from None
         raise UserError(f"{name} can't be decoded ({error}); replace it with an intact copy") from None
 
 

@@ -1,5 +1,6 @@
 """Find a question's options, in its text or in the fields beside it. Training and evaluation both read them here."""
 
+import itertools
 import re
 import reprlib
 import unicodedata
@@ -20,17 +21,22 @@ _LINE_START = r"(?m)^[^\S\n]*+(?:[-–—*•][^\S\n]*+)?"
 _STARTING_LINE, _TIGHT_STARTING_LINE = re.compile(_LINE_START + _LABEL), re.compile(_LINE_START + _TIGHT_LABEL)
 _WITHIN_LINE = re.compile(rf"(?<![^\s?？]){_LABEL}")
 _TIGHT_WITHIN_LINE = re.compile(rf"(?:(?<![^\s?;\u3000-\uffef])|(?=（)){_TIGHT_LABEL}")
-_INSTRUCTION = re.compile(r"\n\s*(?:Answer|Please|Hint|Think|Explanation|[A-Z].*\b(?:letter|answer|option)|请|答案)")
+_INSTRUCTION = re.compile(
+    r"\n[^\S\n]*+(?:Answer|Please|Hint|Think|Explanation|[A-Z].*\b(?:letter|answer|option)|请|答案)"
+)
+_LOOSE_A, _LOOSE_B = (re.compile(rf"\(?(?<![A-Za-z]){letter}[.:)．：）、]") for letter in "AB")
+_TITLE = re.compile(r"\b(?:Option|Choice) (?=[A-J][.:)])")
 LABELLED_TEXT = re.compile(rf"{_LABEL}\s*(.+)", re.DOTALL)
 
 
 def split_question(question: str) -> tuple[str, list[str]]:
     """Separate "Colour? A) red B) blue" into its stem and options. Without labels, there are no options."""
+    original, question = question, _TITLE.sub("", question)
     # Tight labels could be a part of the text, so they count only if they give more options.
     on_lines = max(_labels(_STARTING_LINE, question), _labels(_TIGHT_STARTING_LINE, question, alike=False), key=len)
     labels = on_lines or max(_labels(_WITHIN_LINE, question), _labels(_TIGHT_WITHIN_LINE, question), key=len)
-    if not labels:
-        return question, []
+    if not labels or (not on_lines and _are_names(question, labels)):
+        return original, []
     ends = [label.start() for label in labels[1:]] + [len(question)]
     *options, rest = [question[label.end() : end].strip() for label, end in zip(labels, ends, strict=True)]
 
@@ -40,7 +46,7 @@ def split_question(question: str) -> tuple[str, list[str]]:
     following, after_that = chr(ord("A") + len(labels)), chr(ord("B") + len(labels))
     runs_on = re.search(rf"(?i)\sanswer\s*[:：]|\s\(?{following}\)", last.partition("\n")[0])
     if not on_lines:  # a label in another style, which the "C." of "Ulysses C. Grant" is not
-        runs_on = runs_on or re.search(rf"\s{following}[.:](\s+[a-z\d]|\s.*\s{after_that}[.:])", last)
+        runs_on = runs_on or re.search(rf"\s{following}[.:]\s(\s*[a-z\d]|.{{0,200}}\s{after_that}[.:])", last)
     dropped = rest[len(last) :]
     skips_a_letter = any(label[1] >= following for label in _TIGHT_STARTING_LINE.finditer(dropped))
     if runs_on or skips_a_letter or dropped.startswith(f"\n{following} "):
@@ -49,6 +55,25 @@ def split_question(question: str) -> tuple[str, list[str]]:
     if not on_lines:
         options = [option.rstrip(",;，；") for option in options]
     return question[: labels[0].start()].strip(), options
+
+
+def seems_lettered(question: str) -> bool:
+    """Whether a question has an option A and an option B, even if they can't be read."""
+    first = _LOOSE_A.search(question)
+    second = first and _LOOSE_B.search(question, first.end())
+    return bool(first and second and not _are_names(question, [first, second]))
+
+
+def _are_names(question: str, labels: list[re.Match[str]]) -> bool:
+    """Whether letters within a line name things in the image, so that they aren't the labels of options."""
+    if labels[0][0].startswith("("):
+        gaps = {question[a.end() : b.start()].strip(" ,") for a, b in itertools.pairwise(labels)}
+        asks_after = "?" not in question[: labels[0].start()] and question.rstrip().endswith("?")
+        if gaps <= {"", "or", "and"} or asks_after:  # "Answer with (a) or (b).", "Is (a) higher than (b)?"
+            return True
+    nouns = {"".join(question[: label.start()].lower().split()[-1:]) for label in labels}
+    noun = nouns.pop()  # "Line A: 3 cm. Line B: 5 cm.", unlike "Name the car A. red car B. blue car"
+    return not nouns and noun.isalpha() and not question.lower().rstrip(" .").endswith(noun)
 
 
 def _labels(pattern: re.Pattern[str], question: str, alike: bool = True) -> list[re.Match[str]]:

@@ -1,5 +1,6 @@
 """Turn a multiple-choice question, in the ways that files spell it, into a Query."""
 
+import ast
 import json
 import re
 import reprlib
@@ -62,23 +63,30 @@ def row_queries(fields: dict[str, Any]) -> list[Any]:
     reward = fields.get("reward_model")
     truth = reward.get("ground_truth") if isinstance(reward, dict) else None  # verl's place for them
     queries = pick_field(fields, "queries", "qas", "qa_list") or truth
-    if isinstance(queries, str):
-        with suppress(ValueError, RecursionError):
-            queries = json.loads(queries)
+    if isinstance(queries, str) and (queries is not truth or queries.lstrip().startswith(("[", "{"))):
+        queries = _decoded(queries)
     if isinstance(queries, dict):  # `datasets` saves a Sequence as a list for each field
         columns = {name: column for name, column in queries.items() if column is not None}
         lengths = {len(column) if isinstance(column, list) else None for column in columns.values()}
         if len(lengths) != 1 or None in lengths:
             raise UserError("the queries are neither a list nor lists of one length for each field; write a list")
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-    if isinstance(queries, list):
-        return queries
+    if isinstance(queries, list):  # CapRL's may be pairs
+        return [{"question": q[0], "answer": q[1]} if isinstance(q, list) and len(q) == 2 else q for q in queries]
     if isinstance(fields.get("problem"), str) and not fields.get("question"):  # EasyR1
         return [fields | {"question": fields["problem"].replace("<image>", "")}]
     if fields.get("query") is not None and fields.get("label") is not None and not fields.get("question"):  # ChartQA
-        return [fields | {"question": fields["query"], "answers": fields["label"]}]
-    has_answer = fields.get("answer") is not None and fields.keys() & {"question", "options", "option", "choices"}
+        return [fields | {"question": fields["query"], "answer": pick_field(fields, "answer", "label")}]
+    has_answer = fields.get("answer") is not None and fields.keys() & {"question", "options", "option", "choices", "A"}
     return [fields] if has_answer or fields.get("question") is not None else []
+
+
+def _decoded(queries: str) -> Any:
+    """Queries that were saved as one text, by `json.dumps` or by `str`. Nothing is executed."""
+    for decode in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return decode(queries.strip())
+    raise UserError(f"the queries {reprlib.repr(queries)} are no list, or are cut short; write them as JSON")
 
 
 def parse_query(fields: object, allow_twice: bool = False) -> Query:

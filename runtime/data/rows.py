@@ -1,8 +1,12 @@
-"""Read the rows of a JSON Lines, JSON or Parquet file, each with the place where it stands."""
+"""Read the rows of a JSON Lines, JSON, Parquet, CSV or TSV file, each with the place where it stands."""
 
+import base64
+import csv
 import io
+import itertools
 import json
 import re
+import reprlib
 import tomllib
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -11,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runtime.data.images import IMAGE_FIELDS, MAX_IMAGE_BYTES
 from runtime.errors import UserError
 
 ROW_FORMAT = 1
@@ -20,37 +25,28 @@ _TOO_LONG = f"the row has over {MAX_ROW_CHARACTERS:,} characters; shorten it, or
 _HEAD_CHARACTERS = 2**16
 _PARQUET = "PAR1"  # how such a file begins
 _PARQUET_BATCH_ROWS = 32
-_NOT_SPACE = re.compile(r"\S")
-_NEXT_ROW = re.compile(r'\}[ \t]*[\r\n][\s\ufeff]*\{\s*"')  # within one object, a comma would stand between the two
-_JSON_LINE = re.compile(r"^[ \t\ufeff]*+[{\[]", re.MULTILINE)
-_OTHER_KINDS = {  # by their first bytes
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet or a zip archive; unpack it, or export its rows",
-    (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"): "compressed; unpack it first",
-    (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"II*\0"): "an image; give a file of rows that name the images",
-    (b"ARROW1", b"\xff\xff\xff\xff"): "in Arrow's format; save the data set with to_parquet",
-    (b"version https://git-lfs",): "only a pointer of Git LFS; run git lfs pull",
-}
-_ROW_KEYS = {"image", "image_path", "image_id", "file_name", "imgname", "caption", "queries", "question", "regions"}
+_TITLE_LINES = 10  # that may stand above a table's header
+_JSON = re.compile(r'\A\s*+(\{|\[\s*+([^\w\s]|\Z))|^[ \t]*+\{ *"\w', re.MULTILINE)  # whose first line may be damaged
+_NEXT_ROW = re.compile(r'\}(?=[ \t]*+\n[\s\ufeff]*+\{\s*+")')  # within one object, a comma would stand between the two
+_IMAGE_KEYS = {*IMAGE_FIELDS, "image_id", "image_1"}
+_ROW_KEYS = _IMAGE_KEYS - {"images"} | {"caption", "queries", "question", "regions", "reward_model"}
 
 
 @dataclass(frozen=True)
 class Row:
     """If it can't be read, `problem` says "cause; remedy" and `fields` is empty."""
 
-    place: str  # "train.jsonl:7" or "train.parquet:row 7", counted from 1
+    place: str  # "train.jsonl:7", or "train.parquet:row 7" where rows have no lines of their own; counted from 1
     fields: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
 
 
 @contextmanager
-def open_text(path: Path, errors: str = "surrogateescape", newline: str | None = None) -> Iterator[io.TextIOWrapper]:
+def open_text(path: Path, errors: str = "surrogateescape") -> Iterator[io.TextIOWrapper]:
     """A user's file in UTF-8, UTF-16 or UTF-32. A stray byte becomes a surrogate, which spoils only its own row."""
     try:
         with open(path, "rb") as file:
-            for starts, kind in _OTHER_KINDS.items():
-                if file.peek(32).startswith(starts):
-                    raise UserError(f"{path}: this file is {kind}")
-            yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors, newline)
+            yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors)
     except OSError as error:
         raise UserError(f"{path}: can't be read ({error.strerror or error}); give the path of a file") from None
     except UnicodeError as error:
@@ -66,13 +62,47 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: can't read it as TOML: {error}") from error
 
 
-def read_head(path: Path) -> str:
+def read_rows(path: Path, keep_bad: bool = False) -> Iterator[Row]:
+    """Yield the rows in order, whatever the file's suffix. A bad row raises UserError, unless `keep_bad` is set.
+
+    Damage that hides the later rows, and a newer format, always raise, or a part of the file would pass for all of it.
+    """
+    if header := find_header(path):
+        rows = _table_rows(path, *header)
+    elif (head := _head(path)).startswith(_PARQUET):
+        rows = _parquet_rows(path)
+    elif re.match(r"\s*+(\[|\{ *\n)", head):
+        rows = _array_rows(path)
+    else:
+        rows = _line_rows(path)
+    for row in rows:
+        if row.problem and not keep_bad:
+            raise UserError(f"{row.place}: {row.problem}")
+        # Other programs' rows have no version, and may use the key for something else, such as "jpeg".
+        if type(version := row.fields.get("format")) is int and version > ROW_FORMAT:
+            raise UserError(f"{row.place}: its format is {version}, and this version reads {ROW_FORMAT}; upgrade")
+        yield row
+
+
+def _head(path: Path) -> str:
     with open_text(path) as file:
-        return file.read(_HEAD_CHARACTERS).lstrip()
+        return file.read(_HEAD_CHARACTERS)
 
 
-def is_json_or_parquet(path: Path) -> bool:
-    return read_head(path).startswith(("{", "[", _PARQUET))
+def _row(place: str, value: object) -> Row:
+    if not isinstance(value, dict):
+        return Row(place, problem="the row isn't a JSON object; write it as {...}")
+    return Row(place, value) if _characters(value) <= MAX_ROW_CHARACTERS else Row(place, problem=_TOO_LONG)
+
+
+def _characters(value: object) -> int:
+    """The length of all the text in a value. Embedded images don't count."""
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
+
+
+# JSON
 
 
 def read_object(path: Path, ignored: Collection[str] = ()) -> dict[str, Any] | None:
@@ -80,7 +110,7 @@ def read_object(path: Path, ignored: Collection[str] = ()) -> dict[str, Any] | N
 
     The `ignored` keys are dropped from each inner object as soon as it is decoded, so their values never pile up.
     """
-    with open_text(path, newline="") as file:
+    with open_text(path) as file:
         text = file.read(_HEAD_CHARACTERS)
         if not text.lstrip().startswith("{"):
             return None
@@ -88,86 +118,55 @@ def read_object(path: Path, ignored: Collection[str] = ()) -> dict[str, Any] | N
         if _NEXT_ROW.search(text):
             return None
         text += file.read()
-    decoder = _Decoder(ignored)
-    try:
-        value, end = decoder.raw_decode(text, text.index("{"))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}:{getattr(error, 'lineno', 1)}: {_invalid(error)}; repair it") from None
-    if text[end:].strip() or _ROW_KEYS & value.keys():
-        return None
-    if problem := decoder.row(str(path), value).problem:
-        raise UserError(f"{path}: {problem}")
-    return value
+    value = _decode(text, str(path), ignored)
+    return None if _ROW_KEYS & value.keys() else value
 
 
-def read_rows(path: Path, keep_bad: bool = False) -> Iterator[Row]:
-    """Yield the rows in order, whatever the file's suffix. A bad row raises UserError, unless `keep_bad` is set.
-
-    Damage that hides the later rows, and a newer format, always raise, or a part of the file would pass for all of it.
-    """
+def _line_rows(path: Path) -> Iterator[Row]:
     with open_text(path) as file:
-        head = file.buffer.peek(_HEAD_CHARACTERS)  # type: ignore[attr-defined]
-        is_parquet = head.startswith(_PARQUET.encode())
-        start = head.decode(file.encoding, "replace")
-        if start.strip() and not is_parquet and not _JSON_LINE.search(start):
-            raise UserError(f"{path}: this is neither JSON nor Parquet; write one JSON object on each line")
-        for row in _parquet_rows(path) if is_parquet else _json_rows(path, file):
-            if row.problem and not keep_bad:
-                raise UserError(f"{row.place}: {row.problem}")
-            # Other programs' rows have no version, and may use the key for something else, such as "jpeg".
-            if type(version := row.fields.get("format")) is int and version > ROW_FORMAT:
-                raise UserError(f"{row.place}: its format is {version}, and this version reads {ROW_FORMAT}; upgrade")
-            yield row
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+            place = f"{path}:{number}"
+            if len(line.rstrip("\n")) > MAX_ROW_CHARACTERS:
+                while line and not line.endswith("\n"):
+                    line = file.readline(MAX_ROW_CHARACTERS)
+                yield Row(place, problem=_TOO_LONG)
+            elif line := line.lstrip("\ufeff").strip():  # files joined with `cat` keep their byte-order marks
+                try:
+                    yield _row(place, _decode(line))
+                except UserError as error:
+                    yield Row(place, problem=str(error))
 
 
-def _json_rows(path: Path, file: io.TextIOWrapper) -> Iterator[Row]:
-    decoder = _Decoder()
-    is_first_row = True
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        if line.isspace():
-            continue
-        if is_first_row and (line.lstrip().startswith("[") or line.strip() == "{"):
-            yield from _multiline_rows(path, line + file.read(), number)
-            return
-        is_first_row = False
-        if len(line.rstrip("\n")) > MAX_ROW_CHARACTERS:
-            while line and not line.endswith("\n"):
-                line = file.readline(MAX_ROW_CHARACTERS)
-            yield Row(f"{path}:{number}", problem=_TOO_LONG)
-            continue
-        try:
-            # Files joined with `cat` keep their byte-order marks.
-            yield decoder.row(f"{path}:{number}", decoder.decode(line.lstrip("\ufeff").rstrip()))
-        except (ValueError, RecursionError) as error:
-            decoder.repeated_keys.clear()
-            yield Row(f"{path}:{number}", problem=f"{_invalid(error)}; write one JSON object on each line")
+def _array_rows(path: Path) -> Iterator[Row]:
+    with open_text(path) as file:
+        text = file.read()
+    if text.lstrip().startswith("{"):  # indented objects, one after another
+        text = "[" + _NEXT_ROW.sub("},", text) + "]"
+    for number, value in enumerate(_decode(text, str(path)), 1):
+        yield _row(f"{path}:row {number}", value)
 
 
-def _multiline_rows(path: Path, text: str, first_line: int) -> Iterator[Row]:
-    """The items of an array, or indented objects one after another, decoded singly to learn their lines."""
-    decoder = _Decoder()
-    line, counted = first_line, 0
-    start = _skip_space(text, 0)
-    closing = "]" if text[start] == "[" else ""
-    start = _skip_space(text, start + len(closing))
+def _decode(text: str, file: str = "", ignored: Collection[str] = ()) -> Any:
+    """A line of JSON, or a whole `file`. Plain decoding would silently keep the last value of a repeated key."""
+
+    def to_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(fields := dict(pairs)) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise ValueError(f"the key {key[:80]!r} occurs twice in {reprlib.repr(pairs)}")
+        for key in ignored:
+            fields.pop(key, None)
+        return fields
+
     try:
-        while text[start : start + 1] != closing:
-            line += text.count("\n", counted, start)
-            counted = start
-            value, end = decoder.raw_decode(text, start)
-            row = decoder.row(f"{path}:{line}", value)
-            yield row if end - start <= MAX_ROW_CHARACTERS else Row(row.place, problem=_TOO_LONG)
-            start = _skip_space(text, end)
-            if text.startswith(",", start):
-                start = _skip_space(text, start + 1)
-            elif closing and not text.startswith(closing, start):
-                raise json.JSONDecodeError("Expecting ',' or ']'", text, start)
-        if _skip_space(text, start + len(closing)) < len(text):
-            raise json.JSONDecodeError("Text after the array", text, _skip_space(text, start + 1))
+        return json.loads(text, object_pairs_hook=to_dict, strict=False)
+    except json.JSONDecodeError as error:
+        place, cause = f"{file}:{error.lineno}: ", f"{error.msg}: column {error.colno}"
     except (ValueError, RecursionError) as error:
-        if isinstance(error, json.JSONDecodeError):
-            line = first_line + error.lineno - 1
-        raise UserError(f"{path}:{line}: {_invalid(error)}; repair it, since nothing after it can be read") from None
+        place, cause = f"{file}: ", str(error)
+    raise UserError(f"{place if file else ''}invalid JSON ({cause}); repair it")
+
+
+# Parquet
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
@@ -179,51 +178,69 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
             batches = file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                place = f"{path}:row {number}"
-                yield Row(place, row) if _characters(row) <= MAX_ROW_CHARACTERS else Row(place, problem=_TOO_LONG)
+                yield _row(f"{path}:row {number}", row)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"{path}: damaged Parquet ({error}); download or write it again") from None
 
 
-def _characters(value: object) -> int:
-    """The length of all the text in a Parquet value. Embedded images don't count."""
-    if isinstance(value, dict | list | tuple):
-        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 0
+# CSV and TSV
 
 
-class _Decoder(json.JSONDecoder):
-    """Notices a repeated key, where plain JSON decoding would silently keep the last value."""
+def find_header(path: Path) -> tuple[int, str, list[str]] | None:
+    """The number of a table's first line that names a column of images, its separator, and the columns' names.
 
-    def __init__(self, ignored: Collection[str] = ()) -> None:
-        super().__init__(object_pairs_hook=self._to_dict, strict=False)
-        self._ignored = ignored
-        self.repeated_keys: list[str] = []
-
-    def _to_dict(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        fields = dict(pairs)
-        if len(fields) < len(pairs):
-            self.repeated_keys.append(Counter(key for key, _ in pairs).most_common(1)[0][0])
-        for key in self._ignored:
-            fields.pop(key, None)
-        return fields
-
-    def row(self, place: str, value: object) -> Row:
-        """The row for the value that was just decoded."""
-        repeated, self.repeated_keys = self.repeated_keys, []
-        if not isinstance(value, dict):
-            return Row(place, problem="the row isn't a JSON object; write it as {...}")
-        if repeated:
-            return Row(place, problem=f"the key {repeated[0][:80]!r} occurs twice in one object; keep one")
-        return Row(place, value)
+    JSON, Parquet and an empty file give None.
+    """
+    head = _head(path)
+    if not head.strip() or head.startswith(_PARQUET) or _JSON.search(head):
+        return None
+    for number, line in enumerate(head.split("\n")[: _TITLE_LINES + 1], 1):
+        for separator in "\t,;":
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+            names = [cell.upper() if len(cell) == 1 else cell.lower().replace(" ", "_") for cell in cells]
+            if len(names) < 2 or _IMAGE_KEYS.isdisjoint(names):
+                continue
+            if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+                raise UserError(f"{path}:{number}: the column {repeated[0][:80]!r} occurs twice; keep one")
+            return number, separator, names
+    raise UserError(
+        f"{path}:1: this is neither JSON, Parquet nor a table with a column image, image_path or file_name, "
+        f"as it begins {head[:24]!r}; unpack it, export its rows, or download it again"
+    )
 
 
-def _skip_space(text: str, start: int) -> int:
-    found = _NOT_SPACE.search(text, start)
-    return found.start() if found else len(text)
+def _table_rows(path: Path, above: int, separator: str, header: list[str]) -> Iterator[Row]:
+    """Every cell is text, so that "None" and "NA" stay options. An empty one is None."""
+    csv.field_size_limit(MAX_IMAGE_BYTES)
+    # A cell such as `"Stop" is on a sign` was written with no quoting, so its quotes are a part of it.
+    bare = re.compile(rf'(^|{separator}) *+("[^"{separator}]++(?<! )"(?!\w) *+[^"{separator}\s][^{separator}\n]*)')
+    with open_text(path) as file:
+        lines = (bare.sub(_quoted, line) if '"' in line else line for line in itertools.islice(file, above, None))
+        reader, number = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), above + 1
+        try:
+            for cells in reader:
+                place, number = f"{path}:{number}", above + reader.line_num + 1
+                cells = [cell.strip() for cell in cells]
+                if any(cells[len(header) :]):
+                    yield Row(place, problem=f"more cells than columns; quote a cell that holds {separator!r}")
+                elif any(cells) and cells != ["```"]:  # which ends a table that was pasted from Markdown
+                    filled = {name: cell for name, cell in zip(header, cells, strict=False) if cell}
+                    yield _table_row(place, dict.fromkeys(header) | filled)
+        except csv.Error as error:
+            remedy = "close each quoted cell, and double the quotes inside it"
+            raise UserError(f"{path}:{number}: invalid TSV or CSV ({error}); {remedy}") from None
 
 
-def _invalid(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"invalid JSON ({error.msg}: column {error.colno})"
-    return "the JSON is nested too deeply" if isinstance(error, RecursionError) else "a number has too many digits"
+def _quoted(cell: re.Match[str]) -> str:
+    return cell[1] + '"' + cell[2].replace('"', '""') + '"'
+
+
+def _table_row(place: str, fields: dict[str, Any]) -> Row:
+    """VLMEvalKit's tables have an index, and hold an image, or a list of them, in base64."""
+    if "index" in fields and len(cell := fields.get("image") or "") > 64 and "." not in cell:
+        try:
+            texts = ("".join(each.strip("[]'\" ").split()) for each in cell.split(","))
+            fields["image"] = [base64.b64decode(text, validate=True) for text in texts]
+        except ValueError:
+            return Row(place, problem="the image cell isn't base64; a spreadsheet may have cut it, so get it again")
+    return _row(place, fields)

@@ -1,42 +1,74 @@
-"""The Parquet files that make up one data set, as Hugging Face publishes them: data/train-00000-of-00004.parquet."""
+"""The Parquet files that make up one data set, as Hugging Face or Spark writes them."""
 
 import glob
 import re
+from collections import Counter
 from pathlib import Path
 
-from runtime.data.images import find_images
-from runtime.errors import UserError
+from runtime.data.images import IMAGE_FIELDS, find_files, is_image
+from runtime.errors import UserError, warn
 
-SHARD = re.compile(r"(?:.+-\d+-of-(\d+)(?:-\w+)?|\d+)\.parquet")
+SHARD = re.compile(r"(.+-\d+-of-\d+(-\w+)?|\d+|part-\d+-.+)\.parquet")
+_NUMBERED = re.compile(r"-(\d+)-of-(\d{1,6})\b")
 
 
 def find_shards(path: Path, split: str | None = None) -> list[Path]:
     """The Parquet files of a folder, or of a pattern such as data/train-*. A file or a folder of images has none."""
     if path.is_dir():
-        files = [path / name for name in sorted(glob.glob("**/*.parquet", root_dir=path, recursive=True))]
-        if not files or (not any(SHARD.fullmatch(file.name) for file in files) and find_images(path)):
-            return []
+        found = find_files(path)
     elif "*" in str(path) and not path.exists():
-        files = [Path(name) for name in sorted(glob.glob(str(path))) if name.endswith(".parquet")]
+        found = [Path(name) for name in sorted(glob.glob(str(path)))]
     else:
         return []
+    files = [file for file in found if file.suffix == ".parquet" and file.stem != "metadata"]
+    if images := sum(map(is_image, found)):
+        if not (files := list(filter(_holds_the_rows, files))):
+            return []
+        warn(f"{path} is read as its Parquet rows. Its {images:,} image files count only where a row names them")
 
-    files = [file for file in files if split_of(file) == split] or files
+    files = [file for file in files if named_split(file) == split] or files
     splits = sorted({split_of(file) for file in files})
     folders = sorted({file.parent for file in files})
     if len(splits) > 1 or (len(folders) > 1 and path.is_dir()):
         parts = ", ".join(splits if len(splits) > 1 else [folder.name for folder in folders])
-        pattern = files[0].with_name(re.sub(r"(\d+(-of-.*)?)?\.parquet$", "*", files[0].name))
+        pattern = files[0].with_name(re.sub(r"(\d+(-.*)?)?\.parquet$", "*", files[0].name))
         raise UserError(f"{path} holds several splits or subsets ({parts}); name one, in quotes, as in '{pattern}'")
-    if split and splits not in ([], [split]):
-        raise UserError(f"{path} has no split {split!r}, only {splits[0]!r}; correct --split")
-    for file in files:
-        count = sum(other.parent == file.parent for other in files)
-        if path.is_dir() and (shard := SHARD.fullmatch(file.name)) and shard[1] and int(shard[1]) != count:
-            raise UserError(f"{file.parent} holds {count} shards where there should be {int(shard[1])}; get them again")
+    for folder in folders:
+        require_whole([file for file in files if file.parent == folder])
     return files
 
 
+def require_whole(shards: list[Path]) -> None:
+    """Refuse the shards of one split if their names show that one is missing, or is there twice."""
+    if not (numbered := [match for shard in shards if (match := _NUMBERED.search(shard.name))]):
+        return
+    counts, total = Counter(int(match[1]) for match in numbered), max(int(match[2]) for match in numbered)
+    first = int(total in counts and 0 not in counts)  # some programs count from 1
+    for number in range(first, first + total):
+        if counts[number] != 1:
+            name = f"{split_of(shards[0])}-{number:0{len(numbered[0][1])}}-of-{total:0{len(numbered[0][2])}}"
+            fault = f"is there {counts[number]} times; keep one" if counts[number] else "is missing; get it again"
+            raise UserError(f"{shards[0].parent}: the shard {name} {fault}")
+
+
 def split_of(file: Path) -> str:
-    """The "train" of train-00000-of-00004.parquet, of train.parquet and of train/0000.parquet."""
-    return re.sub(r"(^|[-_.])\d+(-of-\d+.*)?$", "", file.stem) or file.absolute().parent.name
+    """What a file's name shares with its fellow shards: "train" for train-00000-of-00004 or train/0000, or "part"."""
+    name = re.sub(r"(^|[-_.])\d+(-of-\d+.*)?$|(?<=^part)-\d+-.*", "", file.stem)
+    return name or file.absolute().parent.name
+
+
+def named_split(file: Path) -> str:
+    """The split that a file's name gives or, if that says nothing, its folder's."""
+    return file.absolute().parent.name if (name := split_of(file)) in ("part", "data", "metadata") else name
+
+
+def _holds_the_rows(file: Path) -> bool:
+    """Whether a file that lies among images is the data set, and not just a table about them."""
+    import pyarrow.parquet
+
+    try:
+        schema = pyarrow.parquet.read_schema(file)
+    except (pyarrow.ArrowException, OSError):
+        return True  # so that reading it names the damage
+    columns = [str(each.type) for each in schema if each.name in (*IMAGE_FIELDS, "image_1")]
+    return any("binary" in kind or SHARD.fullmatch(file.name) for kind in columns)

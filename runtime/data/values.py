@@ -10,7 +10,8 @@ from typing import Any
 from runtime.errors import UserError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MAX_LIST_CHARACTERS = 100_000
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?""")
+_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:\s*+,\s*+|\s++|(?=\])))*+\]")  # NumPy writes no commas
 
 
 def pick_field(fields: dict[str, Any], *names: str) -> Any:
@@ -34,10 +35,11 @@ def parse_text(value: object, what: str) -> str:
 
 
 def parse_list(value: Any) -> list[Any]:
-    """A list, a list written as Python would print it, or a single value. Nothing is executed."""
-    if isinstance(value, str) and value.strip().startswith("[") and len(value) <= _MAX_LIST_CHARACTERS:
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            items = ast.literal_eval(value.strip())
-            if isinstance(items, list) and items and all(isinstance(item, str) for item in items):  # not [0, 1]
-                return items
+    """A list, a list of texts or numbers as Python or NumPy prints it, or a single value. Nothing is executed."""
+    text = value.strip() if isinstance(value, str) else ""
+    with suppress(ValueError, SyntaxError):
+        if _LIST.fullmatch(text):
+            return [ast.literal_eval(item) if item[0] in "'\"" else item.rstrip(".") for item in _ITEM.findall(text)]
+    if text.startswith(("['", '["')) and text.endswith("]"):
+        raise UserError(f"the list {reprlib.repr(text)} can't be read; write it as ['one', 'two']")
     return value if isinstance(value, list) else [value]

@@ -1,9 +1,10 @@
 """What `grpo.load_reward` needs outside a run: the judges' engines, and plain lists as a step would hold them."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -11,7 +12,7 @@ from runtime.cluster.footprint import Workload
 from runtime.cluster.loader import LoadedExample
 from runtime.cluster.placement import compute_dtype
 from runtime.data import Example
-from runtime.data.images import Picture, load_picture, make_processable, upright_rgb
+from runtime.data.images import Picture, decode_image, load_picture, make_processable, parse_image, upright_rgb
 from runtime.data.queries import Query, parse_query, row_queries
 from runtime.engine import Completion, Engine
 from runtime.engine.models import ModelSpec
@@ -33,25 +34,52 @@ def judge_engines(s: Workload, judges: dict[str, str]) -> dict[str, Engine]:
     return {role: by_name[name] for role, name in judges.items()}
 
 
-def as_loaded(
-    images: list[Any], captions: list[str], queries: list[Any], max_pixels: int
+def load_captioned_images(
+    images: list[Any], captions: list[str], queries: list[Any], max_pixels: int, needs_queries: bool
 ) -> Iterator[tuple[LoadedExample, Completion]]:
-    """Each caption, after its image with its queries."""
+    """Each caption, after its image with its queries. Both may be given as a row of a training file gives them."""
     if not len(images) == len(captions) == len(queries):
         raise UserError(f"Got {len(images)} images, {len(captions)} captions and {len(queries)} lists of queries")
-    pictures: dict[Any, Picture] = {}  # a judge reads an image once, however many captions it has
+    pictures: dict[Hashable, Picture] = {}  # a judge reads an image once, however many captions it has
     for i, (image, caption, own) in enumerate(zip(images, captions, queries, strict=True)):
         if not isinstance(caption, str):
             raise UserError(f"captions[{i}] must be text, not {type(caption).__name__}")
-        if isinstance(image, Image.Image):
-            image = upright_rgb(image)
-            picture = pictures.setdefault((image.size, image.tobytes()), Picture(make_processable(image, max_pixels)))
-        else:
-            picture = pictures[image] = pictures.get(image) or load_picture(Path(image), max_pixels)
         try:
-            own = own if isinstance(own, list | tuple) else row_queries({"queries": own})
+            picture = _picture(image, max_pixels, pictures)
+        except UserError as error:
+            raise UserError(f"images[{i}]: {error}") from error
+        try:
+            own = row_queries({"queries": _plain(list(own) if isinstance(own, tuple) else own)})
             parsed = tuple(each if isinstance(each, Query) else parse_query(each) for each in own)
+            if needs_queries and not parsed:
+                raise UserError("there are none, and completeness needs at least one")
         except UserError as error:
             raise UserError(f"queries[{i}]: {error}") from error
         item = LoadedExample(i, i, Example(str(i), picture.path or Path(), parsed), picture)
         yield item, Completion(picture, [], [], caption.strip(), [], False)
+
+
+def _picture(image: Any, max_pixels: int, known: dict[Hashable, Picture]) -> Picture:
+    if isinstance(image, list | tuple | np.ndarray) and len(image) == 1:
+        image = image[0]
+    if isinstance(image, np.ndarray) and image.dtype == np.uint8:
+        image = Image.fromarray(image)
+    if isinstance(image, Image.Image):
+        image = upright_rgb(image)
+        return known.setdefault((image.size, image.tobytes()), Picture(make_processable(image, max_pixels)))
+    source = image if isinstance(image, Path) else parse_image(_plain(image))
+    if source not in known:
+        if isinstance(source, bytes):
+            known[source] = Picture(make_processable(decode_image(source, "it"), max_pixels))
+        else:
+            known[source] = load_picture(Path(source), max_pixels)
+    return known[source]
+
+
+def _plain(value: Any) -> Any:
+    """With lists in place of NumPy's arrays, which pandas and verl give."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list) else value

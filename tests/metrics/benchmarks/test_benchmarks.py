@@ -22,7 +22,7 @@ RED, BLUE = encoded("red"), encoded("blue")
 
 
 def read(*paths, **options):
-    return read_benchmarks(paths, paths[0].parent / "unpacked", with_questions=True, **options)
+    return read_benchmarks(paths, paths[0].parent / "unpacked", wanted="questions", **options)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -66,7 +66,7 @@ def test_options_inside_a_question_and_splits(tmp_path):
     path = write(tmp_path / "MathVerse.tsv", tsv(("index", "image", "question", "answer", "split"), *rows))
     (reference,), left_out = read(path, split="val")
     assert (reference.questions, left_out.total()) == ([Query("Angle?", ("40°", "60°"), 1)], 1)
-    with pytest.raises(UserError, match="no usable image in it for --split dev"):
+    with pytest.raises(UserError, match="no split 'dev', only test, val"):
         read(path, split="dev")
 
 
@@ -87,7 +87,11 @@ def test_two_paths_of_one_name_are_refused(tmp_path):
 
 def test_a_list_is_parsed_and_never_run(tmp_path):
     code = f"[open({str(tmp_path / 'ran')!r}, 'w')]"
-    assert [parse_list(text) for text in ("['a', \"b's\"]", "[0, 1]", code)] == [["a", "b's"], ["[0, 1]"], [code]]
+    texts = ("['a', \"b's\"]", "['a b'\n 'c']", "[0, 1.50]", "[ 1. 12.]", "[]", "[a, b]", code)
+    lists = [["a", "b's"], ["a b", "c"], ["0", "1.50"], ["1", "12"], [], ["[a, b]"], [code]]
+    assert list(map(parse_list, texts)) == lists
+    with pytest.raises(UserError, match="can't be read"):
+        parse_list(f"['a', {code[1:]}")
     assert not (tmp_path / "ran").exists()
 
 
@@ -96,14 +100,14 @@ def test_a_list_is_parsed_and_never_run(tmp_path):
     [
         (
             tsv(HEADER, (1, RED, '"a\nb"', "", "x", "y", "", "A"), (2, RED, "q", "", "x", "y", "", "C")),
-            ":4: the answer 'C'",
+            ":4: query 1: the answer 'C'",
         ),
         (tsv(HEADER, (1, 9, "q", "", "x", "y", "", "A")), ":2: the image cell '9' is neither"),
         (tsv(HEADER, (1, "%" * 99, "q", "", "x", "y", "", "A")), ":2: the image cell isn't base64"),
         (tsv(HEADER, (1, RED, "q", "", "x", "y", "", "A"), (1, RED)), ":3: the index 1 occurs twice"),
         (tsv(HEADER, (1, RED, "q", "", "x", "y", "", "A", "B")), ":2: more cells"),
         (tsv(HEADER, (1, RED, '"open')), ":2: invalid TSV"),
-        (tsv(HEADER, (1, RED, "", "", "x", "y", "", "A")), ':2: "question" is missing'),
+        (tsv(HEADER, (1, RED, "", "", "x", "y", "", "A")), ':2: query 1: "question" is missing'),
         (tsv(HEADER), "no usable image"),
         ("index,photo\n1,x\n", ":1: this is neither JSON, Parquet nor"),
         ("", "no usable image"),
@@ -119,7 +123,7 @@ def test_a_list_is_parsed_and_never_run(tmp_path):
         ([{"image": "a.jpg", "baselines": ["x"]}], ":1: a field has the wrong type"),
         ([{"image": "a\0.jpg"}], ":1: the image 'a\\x00.jpg' holds a NUL"),
         ([{"image": "a.jpg", "format": 2}], ":1: its format is 2"),
-        ([{"images": ["a.jpg", "b.jpg"], "caption": "A."}], ":1: the row has 2 images"),
+        ([{"images": ["a.jpg", "b.jpg"], "caption": "A."}], "no usable image in it; it has rows with several images"),
     ],
 )
 def test_bad_files_are_refused_by_place(tmp_path, content, message):

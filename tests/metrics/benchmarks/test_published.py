@@ -26,7 +26,7 @@ PETS = Query("Pet?", ("cat", "dog", "fish"), 1)
 
 
 def read(*paths, **options):
-    return read_benchmarks(paths, paths[0].parent / "unpacked", with_questions=True, **options)[0]
+    return read_benchmarks(paths, paths[0].parent / "unpacked", wanted="questions", **options)[0]
 
 
 def shard(path, *colours):
@@ -234,7 +234,7 @@ def test_splits_are_never_mixed(tmp_path, name):
 
 def test_a_missing_shard_is_noticed(tmp_path):
     shard(tmp_path / "set/train-00001-of-00002.parquet", "red")
-    with pytest.raises(UserError, match="holds 1 shards where there should be 2"):
+    with pytest.raises(UserError, match="the shard train-00000-of-00002 is missing"):
         load_dataset(tmp_path / "set")
 
 
@@ -285,8 +285,8 @@ def test_a_file_of_the_wrong_kind_gets_one_line(tmp_path, reader):
     with zipfile.ZipFile(tmp_path / "book.xlsx", "w") as book:
         book.writestr("sheet.xml", "<row/>\n" * 99)
     files = {
-        tmp_path / "book.xlsx": "a spreadsheet or a zip",
-        paint(tmp_path / "a.png"): "is an image",
+        tmp_path / "book.xlsx": "neither JSON.* begins 'PK",
+        paint(tmp_path / "a.png"): "neither JSON.*PNG",
         write(tmp_path / "prices.csv", "item,price\n" * 99): "neither JSON",
         write(tmp_path / "prices.jsonl", [{"item": "tea"}] * 99): "row of",
     }

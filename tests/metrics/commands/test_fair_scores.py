@@ -188,14 +188,14 @@ def test_empty_captions_dont_leave_the_score_to_the_rest():
 )
 def test_a_published_name_gets_its_rule(path, rule, tmp_path):
     data = write(tmp_path / path, [{"imgname": "a.png", "query": "How many?", "label": "12"}])
-    ((reference,), _) = read_benchmarks([data], tmp_path / "unpacked", with_questions=True)
+    ((reference,), _) = read_benchmarks([data], tmp_path / "unpacked", wanted="questions")
     assert reference.questions[0].scoring == rule
 
 
 def test_refcocos_boxes_are_not_graded_as_words(tmp_path):
     data = write(tmp_path / "RefCOCO.jsonl", [{"image": "a.png", "question": "The dog", "answer": "[1.5, 2, 30, 40]"}])
     with pytest.raises(UserError, match="the answer is a box"):
-        read_benchmarks([data], tmp_path / "unpacked", with_questions=True)
+        read_benchmarks([data], tmp_path / "unpacked", wanted="questions")
 
 
 def test_each_data_sets_rule_is_printed_and_recorded(tmp_path, capsys):
@@ -233,7 +233,7 @@ def test_every_image_of_a_row_can_be_had(tmp_path):
     cell = str([encoded("red"), encoded("blue")])
     table = write(tmp_path / "MMMU.tsv", tsv(("index", "image", "question", "answer"), (0, cell, "Q?", "x")))
     rows = write(tmp_path / "rows.jsonl", [{"image_1": "a.png", "image_2": "b.png"}])
-    references, left_out = read_benchmarks([table, rows], tmp_path / "unpacked", every_image=True)
+    references, left_out = read_benchmarks([table, rows], tmp_path / "unpacked", wanted="every image")
     assert len({each.path for each in references}) == 4 and not left_out
 
 

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,7 +16,7 @@ from runtime.data.prompts import read_prompts
 from runtime.data.queries import Query, parse_query
 from runtime.data.rows import MAX_ROW_CHARACTERS
 from runtime.data.splits import load_splits
-from runtime.errors import UserError
+from runtime.errors import UserError, user_errors
 from runtime.settings import RunSettings
 
 QUERY = {"question": "Café colour?", "options": {"A": "red", "B": "blue"}, "answer": "B"}
@@ -87,6 +88,8 @@ def test_caprl(write, key):
         {"options": None, "question": "Café colour? (A) red, (B) blue"},
         {"options": None, "question": "Café colour?\r\nA. red\r\nB. blue\r\nAnswer with a letter."},
         {"options": None, "question": "Café\xa0colour?\n\xa0– A)\xa0red\n\xa0– B)\xa0blue"},
+        {"options": None, "question": "Café colour? Option A: red Option B: blue"},
+        {"options": "['red' 'blue']"},
         {"question": "Café colour?\nA: red\nB: blue"},
     ],
     ids=str,
@@ -129,11 +132,13 @@ BAD_LINES = [
     (line(options={"A": "red", "C": "blue"}), "no gap"),
     (line(options="red, blue"), "write a list"),
     (line(options=None), "no options"),
+    (line(options=None, question="Line A: 3 cm. Line B: 5 cm. Which is longer?"), "no options"),
+    (json.dumps(ROW | {"queries": json.dumps([QUERY])[:-9]}), "are cut short"),
     (line(options=None, question="A) red\nB) blue"), '"question" is missing'),
     (line(question="\ud83d?"), "broken character"),
     (line(question="x" * MAX_ROW_CHARACTERS), "over 1,000,000 characters"),
     (line("gone.png"), "gone.png doesn't exist"),
-    (line("a\0.png"), "can't be read"),
+    (line("a\0.png"), "holds a NUL"),
     (line("."), "isn't a file"),
     (line("https://example.com/a.png"), "is a URL"),
     (line(["a.png", "b.png"]), "has 2 images"),
@@ -144,8 +149,8 @@ BAD_LINES = [
     (LINE.replace('"B": ', '"A": ')[:-1], "invalid JSON"),  # its repeated key isn't held against the next row
     (LINE[:-1], "invalid JSON"),
     ("null", "isn't a JSON object"),
-    ("[" * 200_000, "nested too deeply"),
-    ("9" * 5000, "too many digits"),
+    ("[" * 200_000, "recursion depth"),
+    ("9" * 5000, "value has 5000 digits"),
 ]
 
 
@@ -173,15 +178,10 @@ def test_all_problems_come_together_in_order(write, tmp_path):
     assert load_dataset(path, skip_bad_rows=True).summary()["skipped"] == 2
 
 
-def test_an_array_has_line_numbers_and_its_damage_cannot_be_skipped(write):
-    path = write("", "[", LINE + ",", "", line(answer="Z") + ",", LINE, LINE, "]")
-    first, second = problems(path, skip_bad_rows=True)
-    assert first.startswith("data:5: query 1") and second.startswith("data:7: invalid JSON")
-
-
-def test_a_long_row_of_an_array_is_named(write):
-    path = write("[", LINE + ",", line(question="x" * MAX_ROW_CHARACTERS), "]")
-    assert problems(path)[0].startswith("data:3: the row has over")
+def test_an_arrays_rows_are_named_and_its_damage_cannot_be_skipped(write):
+    first, second, _ = problems(write(f"[{LINE}, {line(answer='Z')}, {line(question='x' * MAX_ROW_CHARACTERS)}]"))
+    assert first.startswith("data:row 2: query 1") and second.startswith("data:row 3: the row has over")
+    assert problems(write("", "[", LINE, LINE, "]"), skip_bad_rows=True)[0].startswith("data:4: invalid JSON")
 
 
 @pytest.mark.parametrize("text", ["[", f"[{LINE}", f"[{LINE},", f"[{LINE}] [{LINE}]"])
@@ -218,6 +218,25 @@ def test_image_root_and_backslashes(write, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = load_dataset(Path("data"), image_root=Path("root")).examples
     assert examples == [Example("photos\\c.png", tmp_path / "root/photos/c.png", (PARSED,))]
+
+
+def test_an_image_root_that_changes_nothing_says_so(write, tmp_path, capsys):
+    load_dataset(write(LINE), image_root=tmp_path)
+    assert "--image-root" not in capsys.readouterr().err
+    for path in (write(line(str(tmp_path / "a.png"))), write_parquet(tmp_path, [png(0)], [QUERY])):
+        load_dataset(path, image_root=tmp_path)
+        assert f"--image-root has no effect on {path}" in capsys.readouterr().err
+
+
+def test_a_table_is_the_same_data(write):
+    table = load_dataset(write("image;question;A;B;answer", "a.png;Café colour?;red;blue;B")).digest
+    assert table == load_dataset(write(LINE)).digest
+
+
+def test_too_little_memory_is_never_skipped_as_damage(write, monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", mock.Mock(side_effect=MemoryError))
+    with pytest.raises(SystemExit, match=r"Out of memory.*a\.png"), user_errors():
+        load_dataset(write(LINE), skip_bad_rows=True)
 
 
 def test_each_image_is_decoded_once(write, monkeypatch):
@@ -307,11 +326,14 @@ def test_a_last_option_that_runs_on_is_refused(question):
         {"queries": {"question": ["Café colour?"], "options": [["red", "blue"]], "answer": ["B"], "notes": None}},
         {"reward_model": {"style": "rule", "ground_truth": [QUERY]}},
         {"reward_model": {"style": "rule", "ground_truth": json.dumps([QUERY])}},
+        {"reward_model": {"style": "rule", "ground_truth": str([QUERY])}},
+        {"reward_model": {"style": "rule", "ground_truth": [["Café colour?\n   - A) red\n   - B) blue", "B"]]}},
+        {"images": [{"image": "a.png"}], "reward_model": {"style": "rule", "ground_truth": [QUERY]}},
         {"problem": "<image>\nCafé colour?", "choices": ["red", "blue"], "answer": "B"},
     ],
-    ids=["Sequence", "Sequence of lists", "verl", "verl with JSON", "EasyR1"],
+    ids=["Sequence", "Sequence of lists", "verl", "verl with JSON", "verl with str", "pairs", "image key", "EasyR1"],
 )
-def test_other_programs_layouts_of_queries(tmp_path, fields):
+def test_other_programs_layouts_of_queries(write, tmp_path, fields):
     pq.write_table(pa.Table.from_pylist([{"images": [{"bytes": png(0)}]} | fields]), tmp_path / "data.parquet")
     assert load_dataset(tmp_path / "data.parquet").examples[0].queries == (PARSED,)
 

@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 from runtime.data import images
 from runtime.data.images import fit_image, load_image
@@ -33,6 +33,21 @@ def test_orientation_is_applied_once(reload, suffix, orientation, upright):
     loaded = reload(Image.frombytes("L", (3, 1), bytes([1, 2, 3])), suffix, exif=exif)
     assert np.asarray(loaded)[..., 0].tolist() == upright
     assert ExifTags.Base.Orientation not in loaded.getexif()
+
+
+def test_a_png_with_large_metadata(reload):
+    (history := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "<step/>" * 400_000, zip=True)
+    assert reload(Image.new("RGB", (2, 2), RED), pnginfo=history).getpixel((0, 0)) == RED
+
+
+def test_linked_folders_are_read_once(tmp_path, capsys):
+    for name in ("photos/own/a.png", "photos/.hidden/b.png", "disk/c.ppm", "other/d.png"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    for link, target in {"more": "../disk", "alias": "own", "own/loop": "..", "up": "..", "nas": "../gone"}.items():
+        (tmp_path / "photos" / link).symlink_to(target)
+    assert images.find_images(tmp_path / "photos") == ["more/c.ppm", "own/a.png"]
+    assert "nas leads nowhere" in capsys.readouterr().err
 
 
 def test_damaged_exif_is_ignored(reload):

@@ -62,10 +62,10 @@ from runtime.gpus import choose_engine, count_ranks
 from runtime.progress import waiting
 from runtime.run import Run
 from runtime.run.alarms import Alarms, check_rounding, together, trial_captions, warn_if_nothing_clips
-from runtime.run.config import read_command_line
+from runtime.run.config import read_command_line, resumed_settings
 from runtime.run.figures import UpdateLog, greedy_figures, note_advantages, summarise, timed
 from runtime.run.probe import probe, report_probe
-from runtime.run.resume import resume_hint, resumed_prompts, resumed_settings
+from runtime.run.record import resume_hint
 from runtime.run.scoring import judge_engines, load_captioned_images
 from runtime.seeds import derive_seed
 from runtime.settings import RunSettings, Weights
@@ -749,9 +749,8 @@ def train(s: Settings, judges: Judges | None = None) -> None:
     check_terms(s.weights)
     cluster = Cluster(s.timeout_minutes)
     with Run(s, cluster) as run:
-        prompts = resumed_prompts(s.out, s.judge_prompts, PROMPTS)
-        record = run.read_data(prompts, [s.policy] if judges else [s.policy, *s.judge_models.values()], judges)
-        examples = record.dataset.examples
+        record = run.read_data(PROMPTS, [s.policy] if judges else [s.policy, *s.judge_models.values()], judges)
+        examples, prompts = record.dataset.examples, record.prompts
         if s.epsilon != Settings.epsilon or s.epsilon_high is not None:
             warn_if_nothing_clips(min(s.images_per_step, len(examples)), s.images_per_update)
 

@@ -145,7 +145,7 @@ def _fields(query: Query) -> dict[str, str]:
 
 
 def _reply(prompts: dict[str, str], style: str) -> str:
-    return (PROMPTS | prompts)[f"{style}_reply"].format()
+    return prompts[f"{style}_reply"].format()
 
 
 def _is_likeliest(probabilities: list[float] | None, option: int) -> float:

@@ -37,8 +37,8 @@ class Score:
     correctness: float | None
     answers: list[Verdict]  # for each of the group's queries
     ratings: dict[str, Verdict]  # for each sub-caption judged
-    terms: dict[str, float] = field(default_factory=dict)  # every term by name, unweighted; an unasked judge's is 0
-    queries_asked: int = 0  # none, if the caption had nothing for the judge to read
+    terms: dict[str, float]  # every term by name, unweighted; an unasked judge's is 0
+    queries_asked: int  # none, if the caption had nothing for the judge to read
 
 
 @dataclass

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import tyro
 from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # so that it also runs as a file
@@ -35,7 +34,7 @@ from runtime.engine.models import ModelSpec
 from runtime.engine.packing import next_logits, pack, packed_forward, pixel_inputs
 from runtime.engine.segments import attention_by_segments
 from runtime.files import read_lines, write_lines
-from runtime.settings import flag
+from runtime.settings import cli, flag
 from studies.random_models import save_random_model
 
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}  # dense bf16
@@ -291,4 +290,4 @@ def main(
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    cli(main)

@@ -12,7 +12,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-import tyro
 from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # so that it also runs as a file
@@ -25,6 +24,7 @@ from runtime.data.images import Picture
 from runtime.engine.models import ModelSpec, Prompt
 from runtime.engine.packing import Continuation
 from runtime.seeds import random_stream
+from runtime.settings import cli
 from studies.random_models import save_random_model
 
 WAYS: dict[str, dict[str, Any]] = {
@@ -123,4 +123,4 @@ def main(model: str | None = None, side: int = 512, caption_tokens: int = 128) -
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    cli(main)

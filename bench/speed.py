@@ -12,7 +12,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-import tyro
 
 import grpo
 from bench.isolation import in_checkout, in_own_process
@@ -21,6 +20,7 @@ from judges import Judges, Verdict
 from runtime.data.queries import Query
 from runtime.engine import Engine
 from runtime.files import write_lines
+from runtime.settings import cli
 from studies.photos import FIRST_RELEASE
 
 
@@ -143,4 +143,4 @@ def main(
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    cli(main)

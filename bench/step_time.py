@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import tyro
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -19,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))  # so that it also runs as
 import grpo
 from runtime.cluster.footprint import cache_bytes_per_token, skeleton
 from runtime.cluster.placement import plan_cards
+from runtime.settings import cli
 
 _RANKS, _IMAGE, _PROMPT = 8, 1024, 1040  # the last two in tokens
 _QUESTION = 70  # tokens that a judge reads of a query or a sub-caption, with their instructions
@@ -145,4 +145,4 @@ def estimate(a: Assumptions) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(estimate(tyro.cli(Assumptions, description=__doc__)), indent=2))
+    print(json.dumps(estimate(cli(Assumptions, description=__doc__)), indent=2))

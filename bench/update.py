@@ -4,9 +4,8 @@ import json
 import tempfile
 from pathlib import Path
 
-import tyro
-
 from bench.isolation import in_checkout
+from runtime.settings import cli
 from studies.random_models import save_random_model
 
 # It uses only released names, so that it runs in any checkout.
@@ -54,4 +53,4 @@ def main(baseline: Path | None = None, repeats: int = 3) -> None:
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    cli(main)

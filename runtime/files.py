@@ -28,17 +28,24 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path. The file made there then takes `path`'s place, and so does a folder, if that is free."""
+def scratch_for(path: Path) -> Iterator[Path]:
+    """A hidden path beside `path`, at which nothing is left afterwards."""
     scratch = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             _delete(scratch)
             yield scratch
-            move(scratch, path)
     finally:
         _delete(scratch)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path. The file made there then takes `path`'s place, and so does a folder, if that is free."""
+    with scratch_for(path) as scratch:
+        yield scratch
+        move(scratch, path)
 
 
 def move(scratch: Path, path: Path) -> None:
@@ -52,9 +59,8 @@ def move(scratch: Path, path: Path) -> None:
 
 def remove_folder(path: Path) -> None:
     """It is renamed first, so that a half-deleted one is never taken for a whole one."""
-    doomed = path.with_name(f".{path.name}.partial")
-    _delete(doomed)
-    shutil.rmtree(path.rename(doomed))
+    with scratch_for(path) as doomed:
+        path.rename(doomed)
 
 
 def remove_leftovers(folder: Path) -> None:

@@ -1,13 +1,12 @@
 """We replace or delete only a file that we wrote, and that nobody has edited since."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from runtime.errors import UserError
-from runtime.files import append_lines, file_digest, move, recover_log, remove_leftovers, replacing, writing
+from runtime.files import append_lines, file_digest, move, recover_log, replacing, scratch_for, writing
 
 MANIFEST = ".written.jsonl"
 MANIFEST_FORMAT = 1
@@ -44,8 +43,6 @@ class Manifest:
     def record(self, digests: Mapping[Path, str]) -> None:
         new = {(self._name(path), digest) for path, digest in digests.items()} - self._known
         lines = [{"format": MANIFEST_FORMAT, "file": name, "sha256": digest} for name, digest in sorted(new)]
-        with writing(self.path):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
         append_lines(self.path, lines)
         self._known |= new
 
@@ -74,27 +71,20 @@ class Manifest:
 
         Other files stay. Old and new ones never mix, and the file named `last` is there only when the rest are.
         """
-        if not folder.exists():
-            with replacing(folder.resolve()) as scratch:
-                scratch.mkdir()
-                yield scratch
-                self._record_as(folder, scratch)
-            return
-        remove_leftovers(folder)
-        with writing(folder), tempfile.TemporaryDirectory(".partial", ".", folder) as name:
-            yield (scratch := Path(name))
-            places = self._record_as(folder, scratch)
+        is_new = not folder.exists()
+        with scratch_for(folder.resolve() if is_new else folder / last) as scratch:  # on the folder's own disk
+            scratch.mkdir()
+            yield scratch
+            places = {folder / path.relative_to(scratch): path for path in scratch.rglob("*") if path.is_file()}
+            self.record({place: file_digest(path) for place, path in places.items()})
+            if is_new:
+                move(scratch, folder.resolve())
+                return
             self.refuse_foreign(places)
             self.remove(folder / last)
             self.remove(folder)
             for place in sorted(places, key=lambda path: path == folder / last):
                 move(places[place], place)
-
-    def _record_as(self, folder: Path, scratch: Path) -> dict[Path, Path]:
-        """Returns the files in `scratch`, by their places in `folder`."""
-        places = {folder / path.relative_to(scratch): path for path in scratch.rglob("*") if path.is_file()}
-        self.record({place: file_digest(path) for place, path in places.items()})
-        return places
 
     def _name(self, path: Path) -> str:
         return os.path.relpath(path, self.path.parent)

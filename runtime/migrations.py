@@ -17,6 +17,7 @@ import numpy as np
 from runtime.folders import read_record
 from runtime.manifest import Manifest
 
+RUN_FORMAT = 1
 REVISION = 1
 
 # What the code did before each of these existed, for a record that lacks it. A new setting of the experiment goes here.

@@ -135,8 +135,14 @@ def cli(target: Callable[..., _S], words: list[str] | None = None, **options: An
     return tyro.cli(target, args=args, **options)
 
 
-def parse_flags(defaults_for: Callable[[str | None, bool], _S], description: str, words: list[str] | None = None) -> _S:
-    """Read the command line, or `words`, over the defaults that `defaults_for(preset, has_data)` gives."""
-    given = dict(typed_flags(words))
-    defaults = defaults_for(next(iter(given.get("preset", ())), None), "data" in given or "help" in given)
-    return cli(type(defaults), words, default=defaults, description=description)
+def typed_preset(words: list[str] | None = None) -> str | None:
+    return next(iter(dict(typed_flags(words)).get("preset", ())), None)
+
+
+def parse_flags(defaults_for: Callable[[str | None, bool], _S], description: str) -> _S:
+    """Read the command line over the defaults that `defaults_for(preset, has_data)` gives."""
+    defaults = defaults_for(typed_preset(), any(name in ("data", "help") for name, _ in typed_flags()))
+    parsed: Any = cli(type(defaults), default=defaults, description=description)
+    if "weights" not in vars(parsed):
+        return parsed
+    return dataclasses.replace(parsed, weights=vars(defaults)["weights"] | parsed.weights)  # the preset's terms stay

@@ -12,7 +12,6 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-import tyro
 
 import grpo
 from metrics.results.run_report import write_run_comparison
@@ -27,6 +26,7 @@ from runtime.errors import user_errors
 from runtime.files import read_json, write_bytes, write_text
 from runtime.report.plots import as_png, new_figure
 from runtime.report.tables import Table
+from runtime.settings import cli
 from studies import world
 from studies.captioning import sample_groups
 from studies.drawn import TRAINING
@@ -163,4 +163,4 @@ def main(out: Path = Path("runs/ablation"), quick: bool = False) -> None:
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    cli(main)

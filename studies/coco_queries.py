@@ -4,8 +4,6 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-import tyro
-
 from metrics.audit import label_queries
 from metrics.benchmarks.reading import read_benchmarks
 from metrics.benchmarks.references import Reference
@@ -13,6 +11,7 @@ from runtime.data import Example
 from runtime.data.rows import ROW_FORMAT
 from runtime.errors import UserError, user_errors
 from runtime.files import as_lines, path_from, read_json, write_text
+from runtime.settings import cli
 
 
 def label_examples(references: Sequence[Reference], instances: Path) -> list[Example]:
@@ -57,4 +56,4 @@ def main(instances: Path, photos: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    cli(main)

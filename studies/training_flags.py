@@ -3,12 +3,10 @@
 import sys
 from typing import TypeVar
 
-import tyro
-
 import grpo
 from runtime.errors import UserError
 from runtime.run.config import read_command_line
-from runtime.settings import flag
+from runtime.settings import cli, flag
 
 _Study = TypeVar("_Study")
 
@@ -16,7 +14,7 @@ _Study = TypeVar("_Study")
 def read_study(study: type[_Study]) -> tuple[_Study, list[str]]:
     words = sys.argv[1:]
     end = words.index("--") if "--" in words else len(words)
-    return tyro.cli(study, args=words[:end]), words[end + 1 :]
+    return cli(study, words=words[:end]), words[end + 1 :]
 
 
 def with_flags(s: grpo.Settings, flags: list[str], fixed: str, why: str) -> tuple[grpo.Settings, set[str]]:

@@ -186,7 +186,7 @@ def test_a_prompt_file_sets_the_start_of_each_reply(tmp_path):
             return [[1 / len(each)] * len(each) for each in candidates]
 
     query = Query("What?", ("a", "b"), 0)
-    for wording in (prompts, {name: PROMPTS[name] for name in ("letter", "look", "score")}):
+    for wording in (prompts, PROMPTS):
         ModelCompletenessJudge(Recorder(), prompts=wording).answer([("A cat.", query)])
         ModelCompletenessJudge(Recorder(), prompts=wording).look([(None, query)])
         ModelCorrectnessJudge(Recorder(), prompts=wording).rate([(None, "A cat.")])

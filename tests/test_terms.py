@@ -23,7 +23,7 @@ TERMS = [{"completeness": a, "correctness": b} for a, b in [(0.51, 0.0), (0.50, 
 
 def test_decoupled_advantages_by_hand():
     """Normalised, the terms are (1, 0, −1) and (−1, 0, 1). Mixed first, correctness would win whatever its weight."""
-    scores = [Score(0, None, None, [], {}, terms | {"constant": 0.3}) for terms in TERMS]
+    scores = [Score(0, None, None, [], {}, terms | {"constant": 0.3}, 0) for terms in TERMS]
     weights = {"completeness": 0.75, "correctness": 0.25, "constant": 9}
     assert grpo.decoupled_advantages(scores, weights).tolist() == approx([0.5, 0, -0.5], abs=1e-4)
     rewards = torch.tensor([0.75 * each["completeness"] + 0.25 * each["correctness"] for each in TERMS])

@@ -13,6 +13,7 @@ from typing import Any
 from metrics.items import Item
 from metrics.metric import Derived, Metric
 from metrics.results.intervals import OVERALL, denominator, estimate
+from runtime.chat.journal import read_journal
 from runtime.data.repeats import repeats_itself
 from runtime.errors import UserError
 from runtime.files import read_json, read_lines, write_lines, write_text
@@ -71,9 +72,10 @@ def _reserved(out: Path, record: str, patterns: list[str], **kind: str) -> Itera
                 raise UserError(f"{out} holds {held}; give --out a folder of its own")
         manifest = Manifest(out / MANIFEST)
         files = [path for pattern in (record, "report.html", *patterns) for path in out.glob(pattern)]
-        if read_record(out / record, format=RESULT_FORMAT, **kind):
+        if read_record(out / record, format=RESULT_FORMAT, **kind) or any(read_journal(out / "replies.jsonl")):
             manifest.adopt(files)
         manifest.refuse_foreign(files)
+        manifest.record({})  # only a stored result has none
         yield manifest
 
 

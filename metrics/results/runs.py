@@ -12,7 +12,7 @@ from typing import Any
 
 from runtime.errors import UserError
 from runtime.files import read_json, read_lines
-from runtime.migrations import OLD_PROMPTS, OLD_SETTINGS
+from runtime.migrations import OLD_PROMPTS, OLD_SETTINGS, RUN_FORMAT
 
 SKIPPED = "skipped {:,} of its updates, whose gradient wasn't finite, so it has trained less than its steps say"
 
@@ -60,8 +60,6 @@ def run_of(model: str) -> Path | None:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    from runtime.run.resume import RUN_FORMAT  # it loads torch, which the other commands don't wait for
-
     config = read_json(folder / "config.json") if is_run(folder) else None
     if not isinstance(config, dict) or not all(isinstance(config.get(key), dict) for key in ("settings", "experiment")):
         raise UserError(f"{folder} isn't a training run: it has no config.json of grpo.py. Give the run's --out folder")

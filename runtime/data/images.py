@@ -9,7 +9,6 @@ import stat
 import struct
 import threading
 import unicodedata
-import uuid
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -144,17 +143,12 @@ def parse_image(image: Any) -> str | bytes:
 def unpack_image(data: bytes, folder: Path) -> Path:
     """Write an embedded image once, named by its SHA-256."""
     target = folder / hashlib.sha256(data).hexdigest()
-    partial = target.with_suffix(f".{uuid.uuid4().hex}.partial")  # several ranks may unpack at the same time
     try:
-        if not target.is_file() or target.stat().st_size != len(data):
+        if not target.is_file() or target.stat().st_size != len(data):  # as after a kill
             folder.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(data)
-            partial.replace(target)
+            target.write_bytes(data)
     except OSError as error:
         raise UserError(f"{folder}: can't unpack images ({error.strerror}); use a folder with room") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
     return target
 
 

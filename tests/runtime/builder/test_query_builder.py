@@ -144,7 +144,7 @@ def test_what_cant_be_read_is_named_and_the_rest_is_kept():
 
 def test_an_interview_follows_its_conditions_and_keeps_likely_words_out_of_the_wrong_options():
     class Model:
-        def ask(self, _, asks, label):
+        def ask(self, _, asks):
             return list(map(self.reply, asks))
 
         def reply(self, ask):

@@ -14,7 +14,7 @@ from judges import PROMPTS, Judges
 from runtime.errors import UserError
 from runtime.migrations import OLD_PROMPTS, OLD_SETTINGS
 from runtime.run.config import read_command_line
-from runtime.settings import cli, flag
+from runtime.settings import cli, flag, parse_flags
 from tests.helpers import LetterJudge, final_weights, finish, same_weights, start
 from tests.release.commands import RECORDED
 
@@ -61,6 +61,11 @@ def test_a_second_weights_or_config_adds_to_the_first(tmp_path):
     weights = "--weights", "mine", "-1e-3", "--seed", 4, "--weights", "form", 0.5
     s, _ = read("--config", first, *weights, f"--config={second}")
     assert (s.lr, s.beta, s.seed, s.weights) == (1, 3, 4, {"a": 1, "b": 2, "mine": -1e-3, "form": 0.5})
+
+
+def test_a_weight_leaves_the_presets_other_terms_in_any_command(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["eval.py judges", "--weights", "mine", "1"])
+    assert parse_flags(lambda *_: grpo.PRESETS["small"], "").weights == {"form": 0.25, "mine": 1}
 
 
 def test_a_tilde_is_the_home_folder_in_a_file_and_in_any_commands_flags(tmp_path, monkeypatch):

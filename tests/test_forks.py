@@ -16,6 +16,7 @@ import runtime.engine.families
 from judges import Judges, Verdict
 from runtime.engine.models import ModelSpec, Prompt
 from runtime.engine.transformers_engine import TransformersEngine
+from runtime.errors import UserError
 from runtime.files import read_lines
 from tests.helpers import ROOT, LetterJudge, final_weights, noise, plain_logprobs, same_weights
 from tests.rollouts import SETTINGS, fixed_groups, gradients, load

@@ -54,6 +54,7 @@ from runtime.data import Dataset, Example
 from runtime.data.prompts import read_prompts
 from runtime.data.splits import load_splits
 from runtime.engine import Completion, Engine
+from runtime.engine.cpu import has_bf16
 from runtime.engine.models import Prompt
 from runtime.engine.packing import Batch
 from runtime.engine.vllm_engine import VllmEngine
@@ -687,6 +688,7 @@ PRESETS = {
         preset="small",
         out=Path("runs/small"),
         engine="transformers",
+        precision="bf16" if has_bf16() else None,
         policy="HuggingFaceTB/SmolVLM-256M-Instruct",
         freeze_vision=True,
         max_pixels=512**2,

@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 # Before anything imports vLLM or the hub's client: tests stay on this machine.
 os.environ.update(
@@ -54,6 +55,12 @@ def no_user_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_shared_sampler_start(no_user_cache):
     shutil.rmtree(os.path.join(os.environ["XDG_CACHE_HOME"], "cccaption", "sampler-starts"), ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def no_kept_features():
+    if features := sys.modules.get("runtime.engine.features"):
+        features._kept.clear()
 
 
 @pytest.fixture

@@ -22,4 +22,8 @@ class RoomyLayer(DynamicLayer):
         return self.keys, self.values
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self._store = [each[indices] for each in self._store]
+        """Only the rows whose place changes are copied."""
+        moved = (indices != torch.arange(len(indices), device=indices.device)).nonzero()[:, 0]
+        for each in self._store:
+            each[moved] = each[indices[moved]]
+        self._store = [each[: len(indices)] for each in self._store]

@@ -12,7 +12,24 @@ from torch import Tensor, nn
 
 
 def has_bf16() -> bool:
-    return any(present for name, present in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+    """Whether this is an x86 CPU with bf16 instructions. No other kind has been timed."""
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def quick_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, options: dict[str, Any]
+) -> Tensor | None:
+    """Two cases in which PyTorch's bf16 kernel is slow, or else None. All are `[rows, heads, tokens, width]`."""
+    if not value.is_cpu or value.dtype != torch.bfloat16 or torch.is_grad_enabled():
+        return None
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    if query.shape[2] == 1:  # decoding: the heads that share a key head go in as if they were its tokens
+        folded = query.reshape(*key.shape[:2], -1, query.shape[-1])
+        return nn.functional.scaled_dot_product_attention(folded, key, value, mask, scale=scale).reshape(query.shape)
+    if mask is None and not is_causal and query.shape == key.shape:  # a vision tower: one head's scores fit the cache
+        heads = zip((query * scale).flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), strict=True)
+        return torch.stack([(q @ k.T).softmax(-1) @ v for q, k, v in heads]).view(query.shape)
+    return None
 
 
 def keep_freed_memory() -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 from runtime.data.images import Picture, fit_image
 from runtime.engine.cpu import avoid_mkl
 from runtime.engine.families import Family, find_family
+from runtime.engine.segments import attention_by_segments
 from runtime.engine.weights import load_merged, load_weights
 from runtime.errors import UserError
 from runtime.identity import adapter_chain
@@ -125,7 +126,7 @@ class ModelSpec:
 
     def load(self, dtype: torch.dtype, **options: Any) -> Any:
         """The model with its weights, by default on the CPU, and with dropout off."""
-        options.setdefault("attn_implementation", "sdpa" if self.packs else None)
+        options.setdefault("attn_implementation", attention_by_segments() if self.packs else None)
         options |= {"dtype": dtype, "revision": self.base_revision}
         if self.adapters:
             model = load_merged(auto_class(self.config), self.base, self.adapters, **options)

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from runtime.data.images import Picture
+from runtime.engine.features import kept_features
 from runtime.engine.models import ModelSpec
 from runtime.engine.segments import find_segments
 
@@ -245,5 +246,10 @@ def _features(spec: ModelSpec, model: Any, image: Picture) -> Any:
         output.last_hidden_state = output.last_hidden_state.new_empty(0)  # large, and never read
         return output
 
+    def find() -> Any:
+        if model.device.type != "cpu":  # a GPU encodes quickly, and has no memory to spare
+            return encode()
+        return kept_features(model, pixel_inputs(spec, [image], model.device), encode)
+
     precision = model.dtype, torch.is_autocast_enabled(model.device.type)
-    return image.cached(("features", spec.name, spec.max_pixels, precision, model.device), encode)
+    return image.cached(("features", spec.name, spec.max_pixels, precision, model.device), find)

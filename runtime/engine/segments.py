@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runtime.engine.cpu import quick_attention
+
 
 @dataclass(frozen=True)
 class Segments:
@@ -43,6 +45,9 @@ def _attention(
 
     segments = options.get("segments")
     if segments is None or not module.is_causal:  # the vision tower gets the same keywords
+        is_causal = options.get("is_causal") or getattr(module, "is_causal", True)
+        if (output := quick_attention(query, key, value, attention_mask, is_causal, options)) is not None:
+            return output.transpose(1, 2).contiguous(), None
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     if value.is_cuda and value.dtype == torch.float32:
         # Flash attention lacks fp32. Before torch 2.14, shared heads then need a kernel that keeps every pair's score.

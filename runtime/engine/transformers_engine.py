@@ -95,7 +95,9 @@ class TransformersEngine(Engine):
                 keep = [j for j, i in enumerate(live) if samples[i][0][-1] not in spec.stop_ids]
                 if not keep or step + 1 == max_new_tokens:
                     break
-                if len(keep) < len(live):
+                if len(keep) < len(live):  # the last rows fill the gaps, so that the others stay where they are
+                    last = [j for j in keep if j >= len(keep)]
+                    keep = [j if j in keep else last.pop() for j in range(len(keep))]
                     cache.batch_select_indices(torch.tensor(keep, device=model.device))
                     live, tokens, visible = [live[j] for j in keep], tokens[keep], visible[keep]
                     positions = positions[..., keep, :]

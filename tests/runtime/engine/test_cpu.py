@@ -7,8 +7,11 @@ import torch
 from torch.testing import assert_close
 
 import grpo
-from runtime.engine.cpu import avoid_mkl
-from runtime.files import read_lines
+from runtime.engine.cpu import avoid_mkl, quick_attention
+from runtime.engine.models import ModelSpec, Prompt
+from runtime.engine.transformers_engine import TransformersEngine
+from runtime.files import read_json, read_lines
+from tests.helpers import noise
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -56,3 +59,41 @@ def test_a_cpu_without_bf16_is_told_that_fp32_is_faster(settings, cluster, monke
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16, "avx2": True})
     grpo.load_models(replace(settings, precision="bf16"), cluster)
     assert ("fp32 is faster" in capsys.readouterr().out) != has_bf16
+
+
+@pytest.mark.parametrize(("queries", "key_heads", "masked"), [(1, 2, False), (1, 2, True), (9, 6, False)])
+@torch.no_grad()
+def test_quick_attention_gives_the_usual_values(queries, key_heads, masked):
+    torch.manual_seed(0)
+    query, (key, value) = torch.randn(3, 6, queries, 16), torch.randn(2, 3, key_heads, 9, 16)
+    mask = (torch.arange(9) < torch.tensor([[3], [9], [5]]))[:, None, None] if masked else None
+    usual = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.2, enable_gqa=True)
+    halves = [each.bfloat16() for each in (query, key, value)]
+    assert_close(quick_attention(*halves, mask, queries == 1, {"scaling": 0.2}).float(), usual, atol=0.03, rtol=0)
+    assert (quick_attention(*halves, mask, True, {}) is None) == (queries > 1)  # it never drops a causal mask
+
+
+def test_features_are_kept_for_the_same_tower_and_pixels_and_no_other(settings):
+    spec, encoded = ModelSpec(settings.policy, settings.max_pixels), []
+
+    def chances(seed, changed=lambda model: None):
+        model = spec.load(torch.float32).requires_grad_(False)
+        changed(model)
+        model.base_model.visual.register_forward_hook(lambda *_: encoded.append(seed))
+        return TransformersEngine(spec, 512, model).choose([Prompt("Is it?", noise(seed))], [["Yes", "No"]])
+
+    first = chances(0)
+    assert chances(0) == first
+    chances(0, lambda model: next(model.get_decoder().parameters()).mul_(2))  # as after a run with frozen vision
+    assert encoded == [0]
+    assert chances(1) != first
+    assert chances(0, lambda model: next(model.base_model.visual.parameters()).mul_(2)) != first
+    assert encoded == [0, 1, 0]
+
+
+@pytest.mark.parametrize(("began", "later"), [(None, "bf16"), ("bf16", None)])
+def test_a_run_keeps_its_precision_on_a_cpu_whose_preset_has_another(settings, monkeypatch, began, later):
+    for steps, precision in enumerate((began, later), 1):
+        monkeypatch.setitem(grpo.PRESETS, "paper", replace(grpo.PRESETS["paper"], precision=precision))
+        grpo.train(replace(settings, precision=precision, steps=steps))
+    assert read_json(settings.out / "config.json")["settings"]["precision"] == began

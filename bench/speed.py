@@ -14,14 +14,24 @@ import numpy as np
 import torch
 
 import grpo
-from bench.isolation import in_checkout, in_own_process
+from bench.isolation import in_own_process
 from bench.trl_trainer import build_trl_trainer, compare_gradients, trivial_reward
 from judges import Judges, Verdict
 from runtime.data.queries import Query
 from runtime.engine import Engine
 from runtime.files import write_lines
 from runtime.settings import cli
-from studies.photos import FIRST_RELEASE
+
+# Fixed, so that figures stay comparable when `small` changes. With the paper's prompt, captions reach the limit.
+_WORK = grpo.Settings(
+    engine="transformers",
+    policy="HuggingFaceTB/SmolVLM-256M-Instruct",
+    max_pixels=512**2,
+    max_new_tokens=64,
+    alpha=1,
+    sampler_start="uniform",
+    micro_batch_tokens=512,
+)
 
 
 class _Finished(Exception):
@@ -81,17 +91,6 @@ def _time_ours(s: grpo.Settings, photos: list[Path], steps: int) -> dict[str, An
     return stopwatch.time(lambda: grpo.train(replace(s, data=data), Judges(stopwatch)))
 
 
-def _time_baseline(checkout: Path, s: grpo.Settings, photos: list[Path], steps: int) -> dict[str, Any]:
-    """By that checkout's own copy of this file, with those of the settings that it has."""
-    (out := s.out / "baseline").mkdir()
-    code = (
-        "import grpo, bench.speed; values, *rest = arguments\n"
-        "s = grpo.Settings(**{name: values[name] for name in vars(grpo.Settings())})\n"
-        "result = bench.speed._time_ours(s, *rest)"
-    )
-    return in_checkout(checkout, code, vars(replace(s, out=out)), photos, steps)
-
-
 def _time_trl(s: grpo.Settings, photos: list[Path], steps: int) -> dict[str, Any]:
     stopwatch = _Stopwatch(steps)
     trainer = build_trl_trainer(s, photos, stopwatch)
@@ -102,11 +101,10 @@ def _time_trl(s: grpo.Settings, photos: list[Path], steps: int) -> dict[str, Any
 def main(
     photos: Path,
     steps: int = 2,
-    images_per_step: int = grpo.PRESETS["small"].images_per_step,
+    images_per_step: int = 2,
     parts: tuple[Literal["frozen", "trained", "gradient"], ...] = ("frozen", "trained", "gradient"),
-    model: str = grpo.PRESETS["small"].policy,
+    model: str = _WORK.policy,
     precisions: tuple[Literal["fp32", "bf16"], ...] = ("fp32",),
-    baseline: Path | None = None,
 ) -> None:
     """Print a line of JSON for each part. Exits with an error if the two gradients differ.
 
@@ -117,13 +115,11 @@ def main(
         parts: speed with the vision tower frozen or trained, and the check of the loss and gradient.
         model: the policy, of SmolVLM's family.
         precisions: both trainers are timed in each.
-        baseline: another checkout of this project, such as an earlier release, to time in fp32 as well.
     """
     paths = sorted(photos.absolute().glob("*.jpg"))[: (steps + 1) * images_per_step]
     if len(paths) < (steps + 1) * images_per_step:
         raise SystemExit(f"{photos}: {(steps + 1) * images_per_step} .jpg files are needed")
-    base = replace(grpo.PRESETS["small"], **FIRST_RELEASE)  # captions reach the limit
-    base = replace(base, policy=model, alpha=1, beta=0.01, lr=1e-6, precision="fp32", steps=steps + 1)
+    base = replace(_WORK, policy=model, steps=steps + 1)
     base = replace(base, images_per_step=images_per_step, images_per_update=images_per_step)
     print(json.dumps({"threads": torch.get_num_threads(), "images_per_step": images_per_step}))
     for part in parts:
@@ -135,8 +131,6 @@ def main(
                 else:
                     ours, trl = (in_own_process(each, s, paths, steps) for each in (_time_ours, _time_trl))
                     result = {"speedup": round(trl["seconds"] / ours["seconds"], 2), "ours": ours, "trl": trl}
-                    if baseline and precision == "fp32":
-                        result["baseline"] = _time_baseline(baseline, s, paths, steps)
             print(json.dumps({"part": part, "precision": precision, **result}), flush=True)
             if not result.get("equal", True):
                 raise SystemExit("The loss or the gradient differs from TRL's")

@@ -93,7 +93,9 @@ def _scores(s: grpo.Settings, data: Path, file: str) -> dict[str, Any]:
     """The scores of the model in `s.out`, which are kept beside it."""
     if not (s.out / file).exists():
         s, cluster, examples = dataclasses.replace(s, group_size=2), Cluster(), load_dataset(data).examples
-        groups = sample_groups(s, str(s.out / "final"), examples, cluster, Loader(cluster, s.max_pixels))
+        groups = sample_groups(
+            s, str(s.out / "final"), examples, cluster, Loader(cluster, s.max_pixels), s.group_size, s.temperature
+        )
         write_text(s.out / file, json.dumps(score(list(groups))))
     return read_json(s.out / file)
 

@@ -15,10 +15,9 @@ from runtime.seeds import derive_seed
 
 
 def sample_groups(
-    s: Settings, model: str, examples: list[Example], cluster: Cluster, loader: Loader, greedy: bool = False
+    s: Settings, model: str, examples: list[Example], cluster: Cluster, loader: Loader, n: int, temperature: float
 ) -> Iterator[Group]:
-    """`s.group_size` captions of each image, sampled as in training, or one `greedy` one, to face all its queries."""
-    n, temperature = (1, 0.0) if greedy else (s.group_size, s.temperature)
+    """`n` captions of each image, in fp32 as `eval.py caption` would write them, to face all its queries."""
     spec = ModelSpec(model, s.max_pixels)
     engine = TransformersEngine(spec, s.judge_context, spec.load(torch.float32).to(cluster.device))
     for items in loader.sweep(examples, [engine], label="Captioning"):

@@ -25,7 +25,7 @@ from runtime.engine.models import ModelSpec, Prompt
 from runtime.engine.transformers_engine import TransformersEngine
 from runtime.errors import UserError
 from runtime.files import read_lines
-from studies import ablation, coco_queries, drawn, photos, supervised, world
+from studies import ablation, coco_queries, drawn, supervised, world
 from studies.rule_judges import RULE_JUDGES
 from tests.evaluation import coco, summary, write
 from tests.helpers import LetterJudge, final_weights, noise, same_weights
@@ -266,83 +266,3 @@ def test_label_queries_offer_one_labelled_class_and_take_each_in_turn(tmp_path):
         with pytest.raises(SystemExit, match="holds something else"):
             coco_queries.main(instances, tmp_path / "photos", taken)
         assert taken.read_text() == before
-
-
-@pytest.fixture
-def photo_study(settings, tmp_path):
-    """Runs the study on a COCO of four labelled training photos and three validation photos."""
-    for split, classes in (
-        ("train2017", [["dog"], ["cat"], [], ["cow"], ["bus"]]),
-        ("val2017", [["dog"], ["bus"], []]),
-    ):
-        labels = {f"{split}-{i}.png": own for i, own in enumerate(classes)}
-        instances = coco(labels)
-        instances["categories"] += [{"id": 9, "name": "bed"}, {"id": 10, "name": "cup"}]
-        write(tmp_path / "annotations" / f"instances_{split}.json", instances)
-        write(tmp_path / "annotations" / f"captions_{split}.json", coco(dict.fromkeys(labels, ("A car.",)), True))
-        (tmp_path / split).mkdir()
-        for i, name in enumerate(labels):
-            noise(i).image.save(tmp_path / split / name)
-    preset = replace(settings, steps=None, sampler_start="uniform", group_size=5)
-    return lambda dev=False, **changes: photos.run(
-        photos.Study(tmp_path, tmp_path / "out", 1, dev, (0,) if dev else (0, 1)), replace(preset, **changes)
-    )
-
-
-@pytest.mark.slow
-def test_the_photo_study_scores_each_arm_greedily_on_unseen_photos(photo_study, tmp_path, monkeypatch):
-    monkeypatch.setattr(photos, "_TOKENS", 24)
-    monkeypatch.setitem(photos.FIRST_RELEASE, "max_new_tokens", 8)
-    prompts, sample = [], photos.sample_groups
-    monkeypatch.setattr(photos, "sample_groups", lambda s, *a, **k: prompts.append(s.prompt) or sample(s, *a, **k))
-    photo_study(prompt="Say.")
-    out, paper = tmp_path / "out", grpo.Settings.prompt
-    for other in ("rewarded-1", "shuffled", "first-release"):
-        assert not same_weights(final_weights(out / "rewarded"), final_weights(out / other))
-    assert "val2017" not in (out / "train.jsonl").read_text()
-    compared, controlled = (
-        json.loads((out / name / "compare.json").read_text())["chair"]
-        for name in ("24-tokens", "24-tokens-against-control")
-    )
-    assert compared["names"] == ["base", "base-paper-prompt", "rewarded", "rewarded-1", "shuffled", "first-release"]
-    assert prompts == ["Say.", paper, "Say.", "Say.", "Say.", paper]
-    assert controlled["names"] == ["shuffled", "rewarded", "rewarded-1"]
-    counts = compared["summaries"][0]["counts"]
-    assert (counts["correctness_reward"], counts["completeness_reward"], counts["recall"]) == (3, 2, 5)
-    assert (out / "captions.md").read_text().count("| val2017-") == 3
-
-
-@pytest.mark.parametrize(
-    ("text", "truncated", "expected"),
-    [
-        ("A cup stands on a wooden table. A fork lies next to the cup.", False, True),
-        ("A cup stands on a wooden table. A fork lies next to the cup.", True, False),
-        ("There is a cup. There is a fork.", False, False),
-        ("A cup stands on a wooden table and a fork lies next to the cup.", False, False),
-        ("A cup stands on a wooden table. It has a fork, a pan, a pot, a lid, a jar.", False, False),
-        ("", False, False),
-    ],
-)
-def test_what_counts_as_prose(text, truncated, expected):
-    assert photos.is_prose(text, truncated) == expected
-
-
-@pytest.mark.slow
-def test_tuning_stays_on_training_photos_and_never_shows_stale_scores(photo_study, tmp_path, monkeypatch):
-    sampled, sample, out = [], photos.sample_groups, tmp_path / "out" / "dev"
-    monkeypatch.setattr(photos, "sample_groups", lambda *a, **k: sampled.append(a[2]) or sample(*a, **k))
-    monkeypatch.setattr(photos, "_TOKENS", 24)
-    photo_study(dev=True)
-    photo_study(dev=True)
-    assert [[each.name for each in examples] for examples in sampled] == [["train2017-4.png"]] * 2
-    assert "train2017-4" not in (out / "train.jsonl").read_text()
-    shutil.rmtree(out / "rewarded")
-    photo_study(dev=True, prompt="Say.")
-    assert len(sampled) == 5
-
-
-def test_the_photo_study_keeps_out_of_a_folder_of_other_files(photo_study, tmp_path):
-    mine = write(tmp_path / "out" / "train.jsonl", "mine")
-    with pytest.raises(UserError, match="but no study"):
-        photo_study()
-    assert mine.read_text() == "mine"

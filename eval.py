@@ -326,7 +326,7 @@ METRICS = [
     resolve_name("metrics.capture.CAPTURE"),
     resolve_name("metrics.halfscore.HALFSCORE"),
     resolve_name("metrics.chair.CHAIR"),
-    resolve_name("metrics.trust.JUDGES"),
+    resolve_name("metrics.judge_accuracy.JUDGES"),
 ]
 
 

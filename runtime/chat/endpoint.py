@@ -71,6 +71,7 @@ class EndpointBackend(Backend):
         self._openai = import_extra("openai")
         self._model, self._url, self._settings = model, url, settings
         self._left_out = frozenset[str]()  # fields; without max_tokens, the limit goes by its other name
+        self._opens_reasoning = False  # its template does, so that reasoning which is cut off has no tag at all
         self._named_key = named_key(settings, f"{model}@{url}")
         # The client reads OPENAI_* variables as it is made, and would send them to any server.
         foreign = [] if gets_openai_variables(url) else [name for name in os.environ if name.startswith("OPENAI_")]
@@ -138,6 +139,8 @@ class EndpointBackend(Backend):
             status, body, asked_delay = self._post(request)
             if status in (*_MALFORMED, 403) or (status == 200 and _read(body)):
                 return status, body
+            if status == 200 and str(body).lstrip().startswith("<"):
+                raise UserError(f"{self._url} gives a page ({self._reason(0, body)}); most endpoints' URLs end in /v1")
             delay = min(_FIRST_DELAY * 2 ** min(tries, 10), _LONGEST_DELAY)
             delay = max(asked_delay, delay) if status == 429 else asked_delay or delay
             may_pass = status in (0, 200, *_PASSING) or status >= 500
@@ -181,7 +184,8 @@ class EndpointBackend(Backend):
             return Reply(problem=f"the endpoint filtered the reply ({self._reason(0, answer.refusal)})", final=False)
         written = self._clean(answer.text)
         text = without_reasoning(written)
-        if answer.truncated and (answer.has_reasoned or text != written or not text):
+        self._opens_reasoning |= text != written and not written.startswith("<think>")
+        if answer.truncated and (answer.has_reasoned or self._opens_reasoning or text != written or not text):
             return Reply(problem=self._used_up(), final=False)
         if not text:
             return Reply(problem="the endpoint gave no text", final=False)

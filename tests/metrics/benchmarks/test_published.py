@@ -313,5 +313,6 @@ def test_cocos_outlines_never_pile_up_in_memory(tmp_path):
 @pytest.mark.slow
 def test_the_commands_start_without_torch():
     subprocess.run(
-        [sys.executable, "-c", "import sys, eval, metrics.trust; assert 'torch' not in sys.modules"], check=True
+        [sys.executable, "-c", "import sys, eval, metrics.judge_accuracy; assert 'torch' not in sys.modules"],
+        check=True,
     )

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from metrics.items import Item, count_words
+from metrics.judge_accuracy import JUDGES, auc
 from metrics.metric import Metric, harmonic_mean
 from metrics.results.compare import compare_results, difference_cell, table
 from metrics.results.folder import Result
 from metrics.results.intervals import OVERALL, Estimate, estimate, paired_difference
-from metrics.trust import JUDGES, auc
 from runtime.errors import UserError
 from tests.evaluation import METRICS, any_loss
 

@@ -7,11 +7,11 @@ import pytest
 from scipy import stats
 
 from metrics.items import Item
+from metrics.judge_accuracy import JUDGES
 from metrics.results import intervals
 from metrics.results.compare import difference_cell
 from metrics.results.intervals import OVERALL, paired_difference, sign_flip_interval
 from metrics.results.seeds import over_seeds
-from metrics.trust import JUDGES
 from tests.metrics.results import noise
 
 

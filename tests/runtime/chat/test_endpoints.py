@@ -169,6 +169,18 @@ def test_the_servers_own_reason_is_shown(status, raw, tmp_path):
         ask(tmp_path, server, "a", retries=0)
 
 
+def test_a_web_page_is_no_endpoint(tmp_path):
+    with Endpoint(lambda *_: Body(raw="<html>Log in")) as server, pytest.raises(UserError, match=r"Log in.*/v1"):
+        ask(tmp_path, server, "a")
+    assert len(server.requests) == 1
+
+
+def test_reasoning_that_the_template_opened_is_no_caption_when_it_is_cut_off(tmp_path):
+    with Endpoint(lambda text, _: "Hm.</think>Red." if text == "a" else completion("Hm, or", "length")) as server:
+        whole, cut = ask(tmp_path, server, "ab", concurrency=1)
+    assert whole.text == "Red." and "--reasoning-tokens" in cut.problem
+
+
 def test_no_constrain_is_advised_only_where_it_is_off(prism):
     with Endpoint(lambda *_: 400) as server:
         assert "--no-constrain" in refusal(*prism, "--judge", server.model)

@@ -1,4 +1,4 @@
-"""How far to trust the training judges: their verdicts on cases where the truth is known."""
+"""The `judges` command: the training judges' verdicts on cases where the truth is known."""
 
 import dataclasses
 import functools
@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -20,7 +19,7 @@ from metrics.items import Item, share
 from metrics.metric import Derived, Metric
 from metrics.results.intervals import divide
 from runtime.chat import ChatSettings
-from runtime.chat.asks import Ask, Reply, regroup
+from runtime.chat.asks import Ask, regroup
 from runtime.chat.models import ChatModels
 from runtime.data import Example
 from runtime.data.images import Picture, load_picture
@@ -30,19 +29,20 @@ from runtime.errors import UserError
 from runtime.seeds import derive_seed
 from runtime.settings import Weights
 
-if TYPE_CHECKING:  # it loads torch, which a command such as `chair` does without
+if TYPE_CHECKING:  # they load torch, which a command such as `chair` does without
+    from judges import Judges
     from runtime.engine.models import Prompt
 
 _STATED = 'Asked "{question}", anyone who sees this picture would answer: {answer}.'
 
 
-def _trust_correctness(references: Sequence[Reference], judge: Any, engine: "_AsEngine") -> list[Item]:
+def _on_pairs(references: Sequence[Reference], judge: "_AskedJudge") -> list[Item]:
     """AUC over all true and false captions, and the share of pairs in the right order, with ties as halves."""
     blank = Image.new("RGB", (1, 1))  # the model's own process reads the file
     texts = [[(Picture(blank, each.path), text) for pair in each.pairs for text in pair[:2]] for each in references]
-    verdicts = judge.rate([asked for each in texts for asked in each])
+    verdicts = judge.scores([asked for each in texts for asked in each])
     items = []
-    for reference, results in zip(references, regroup(engine.known(verdicts), texts), strict=True):
+    for reference, results in zip(references, regroup(verdicts, texts), strict=True):
         pairs, doubted, outcomes = [], [], defaultdict[str, list[float | None]](list)
         for (true_text, false_text, kind), (true, _), (false, _) in zip(
             reference.pairs, results[::2], results[1::2], strict=True
@@ -57,7 +57,7 @@ def _trust_correctness(references: Sequence[Reference], judge: Any, engine: "_As
     return items
 
 
-def _trust_completeness(references: Sequence[Reference], judge: Any, engine: "_AsEngine") -> list[Item]:
+def _on_queries(references: Sequence[Reference], judge: "_AskedJudge") -> list[Item]:
     """Accuracy with the answer stated and with no caption.
 
     The right option takes each place in turn, so a favourite letter earns exactly chance. A letter's edge is its score
@@ -74,9 +74,9 @@ def _trust_completeness(references: Sequence[Reference], judge: Any, engine: "_A
         ]
         for reference in references
     ]
-    verdicts = judge.answer([each for group in asked for each in group])
+    verdicts = judge.scores([each for group in asked for each in group])
     items = []
-    for reference, group, results in zip(references, asked, regroup(engine.known(verdicts), asked), strict=True):
+    for reference, group, results in zip(references, asked, regroup(verdicts, asked), strict=True):
         outcomes, missed = defaultdict[str, list[float | None]](list), dict[str, None]()
         for (caption, query), (score, _) in zip(group, results, strict=True):
             outcomes["accuracy_stated" if caption else "accuracy_no_caption"].append(score)
@@ -113,31 +113,35 @@ def _item(
     return Item(reference.dataset, reference.name, ratios, replies=len(results), unparsed=unparsed, **fields)
 
 
-class _AsEngine:
-    """Lets a training judge, with its own prompts and arithmetic, run on any model."""
+class _AskedJudge:
+    """A training judge, with its own prompts and arithmetic, to which any model serves as the engine."""
 
-    def __init__(self, models: ChatModels, model: str) -> None:
-        self._models, self._model = models, model
-        self._replies: list[Reply] = []
+    def __init__(self, s: "JudgesSettings", models: ChatModels, model: str, judge_class: Any, **options: Any) -> None:
+        require_gpu_for_papers_models(s, model)
+        self._models, self._model, self._judge = models, model, judge_class(self, **options)
 
     def choose(self, prompts: list["Prompt"], candidates: Sequence[Sequence[str]]) -> list[list[float]]:
-        asks = [
-            Ask(
-                each.text,
-                each.picture.path if each.picture else None,
-                choices=tuple(choices),
-                reply=each.reply,
-                chat=each.chat,
-            )
-            for each, choices in zip(prompts, candidates, strict=True)
-        ]
+        asks = []
+        for each, choices in zip(prompts, candidates, strict=True):
+            image = each.picture.path if each.picture else None
+            asks.append(Ask(each.text, image, choices=tuple(choices), reply=each.reply, chat=each.chat))
         self._replies = self._models.ask(self._model, asks, "Judging")
         return [reply.value or [0.0] * len(ask.choices) for ask, reply in zip(asks, self._replies, strict=True)]
 
-    def known(self, verdicts: list[Any]) -> list[tuple[Any, str]]:
-        """Each verdict's score, or None where its reply couldn't be used, with the reason."""
+    def scores(self, items: list[Any]) -> list[tuple[Any, str]]:
+        """Each item's score, or None where its reply couldn't be used, with the reason."""
+        verdicts = self._judge.rate(items) if hasattr(self._judge, "rate") else self._judge.answer(items)
         pairs = zip(verdicts, self._replies, strict=True)
         return [(None if reply.problem else verdict.score, reply.problem) for verdict, reply in pairs]
+
+    def rate(self, items: list[Any]) -> list[Any]:
+        """As the reward asks a judge."""
+        from judges import Verdict  # these load torch
+        from rewards import UNSCORED
+
+        return [UNSCORED if problem else Verdict(score) for score, problem in self.scores(items)]
+
+    answer = rate
 
 
 # Besides the judges, these define the reward.
@@ -167,12 +171,9 @@ class JudgesSettings(ResultSettings, ChatSettings):
     FROM_TRAINING = (*_JUDGES, *_REWARD)
 
 
-def _score_captions(
-    s: JudgesSettings, models: ChatModels, prompts: dict[str, str], cases: list[tuple[Example, list[Text]]]
-) -> list[Any]:
+def _score_captions(s: JudgesSettings, judges: "Judges", cases: list[tuple[Example, list[Text]]]) -> list[Any]:
     """By training's own `score_groups`, with all queries asked."""
-    from judges import Judges, ModelCompletenessJudge, ModelCorrectnessJudge, Verdict  # these load torch
-    from rewards import UNSCORED, Group, check_terms, score_groups
+    from rewards import Group, check_terms, score_groups  # these load torch
     from runtime.cluster.loader import LoadedExample
     from runtime.engine import Completion
 
@@ -184,33 +185,20 @@ def _score_captions(
         captions = [Completion(picture, [], [], each.text, [], each.truncated) for each in texts]
         item, all_queries = LoadedExample(i, i, example, picture), list(range(len(example.queries)))
         groups.append(Group(item, captions, all_queries, derive_seed(example.image.name)))
-
-    def or_nan(ask: Any, engine: _AsEngine, items: list[Any]) -> list[Any]:
-        verdicts = engine.known(ask(items))
-        return [UNSCORED if why else Verdict(score) for score, why in verdicts]
-
-    reads, views = _AsEngine(models, s.completeness_judge), _AsEngine(models, s.correctness_judge)
-    reader = ModelCompletenessJudge(reads, s.completeness_style, s.soft_completeness, prompts)
-    viewer = ModelCorrectnessJudge(views, s.correctness_style, prompts, s.judge_threshold)
-    judges = Judges(
-        SimpleNamespace(answer=functools.partial(or_nan, reader.answer, reads)),
-        SimpleNamespace(rate=functools.partial(or_nan, viewer.rate, views)),
-    )
     return score_groups(groups, judges, **rules)
 
 
 def _run(s: JudgesSettings, run: Evaluation) -> None:
-    from judges import PROMPTS, ModelCompletenessJudge, ModelCorrectnessJudge  # it loads torch
+    from judges import PROMPTS, Judges, ModelCompletenessJudge, ModelCorrectnessJudge  # it loads torch
 
     rating = {name: getattr(s, name) for name in ("correctness_judge", "correctness_style", "judge_threshold")}
     s = dataclasses.replace(s, judge_threshold=dataclasses.replace(training_preset(s.preset), **rating).threshold)
     prompts, items, used = read_prompts(s.judge_prompts, PROMPTS), [], []
+    asked = functools.partial(_AskedJudge, s, run.models, prompts=prompts)
+    reader = functools.partial(asked, s.completeness_judge, ModelCompletenessJudge, style=s.completeness_style)
+    viewer = functools.partial(asked, s.correctness_judge, ModelCorrectnessJudge, style=s.correctness_style)
     if paired := [each for each in run.references if each.pairs]:
-        require_gpu_for_papers_models(s, s.correctness_judge)
-        paired = run.readable(paired)
-        engine = _AsEngine(run.models, s.correctness_judge)
-        viewer = ModelCorrectnessJudge(engine, style=s.correctness_style, prompts=prompts)
-        items += _trust_correctness(paired, viewer, engine)
+        items += _on_pairs(run.readable(paired), viewer())
         used += ["correctness_judge", "correctness_style", "max_pixels"]
     for each in run.references:  # a training judge knows the right option by its place alone
         kept = [q for q in each.questions if not isinstance(q, Query) or q.options.count(q.options[q.answer]) == 1]
@@ -218,15 +206,11 @@ def _run(s: JudgesSettings, run: Evaluation) -> None:
         each.questions = [q for q in kept if not (isinstance(q, Query) and q.depends_on_order())]
         run.left_out["questions whose options can't change places"] += len(kept) - len(each.questions)
     if queried := [each for each in run.references if any(isinstance(query, Query) for query in each.questions)]:
-        require_gpu_for_papers_models(s, s.completeness_judge)
-        engine = _AsEngine(run.models, s.completeness_judge)
-        reader = ModelCompletenessJudge(engine, style=s.completeness_style, prompts=prompts)
-        items += _trust_completeness(queried, reader, engine)
+        items += _on_queries(queried, reader())
         used += ["completeness_judge", "completeness_style"]
     if labelled := [each for each in run.references if each.objects]:
-        for model in (s.completeness_judge, s.correctness_judge):
-            require_gpu_for_papers_models(s, model)
-        items += audit(run.readable(labelled), functools.partial(_score_captions, s, run.models, prompts))
+        judges = Judges(reader(soft=s.soft_completeness), viewer(threshold=s.judge_threshold))
+        items += audit(run.readable(labelled), functools.partial(_score_captions, s, judges))
         used += [*_JUDGES, *_REWARD]
     if not items:
         raise UserError('--data has no multiple-choice queries, object labels, or rows of "image", "true" and "false"')

@@ -1,3 +1,3 @@
 """Questions to large or hosted models, with every reply saved. Training doesn't use this."""
 
-from runtime.chat.asks import ChatSettings as ChatSettings
+from runtime.chat.settings import ChatSettings as ChatSettings

@@ -5,43 +5,15 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any
 
-from runtime.chat.keys import check_keys
 from runtime.errors import import_extra
-from runtime.settings import Checked
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 _LEAD_IN = re.compile(r"^(answer|option)\b[*:\s]+")
 _DECORATION = "*_`\"'()[] \n"
-
-
-@dataclass(frozen=True)
-class ChatSettings(Checked):
-    """How models are run. A model is a hub name, a folder, or NAME@URL for an OpenAI-compatible endpoint."""
-
-    engine: Literal["vllm", "transformers"] | None = None  # by default vLLM on GPUs and transformers elsewhere
-    processes: int | None = None  # copies of a model; by default as many as the visible GPUs hold
-    tensor_parallel: int = 1  # GPUs that share one copy
-    batch_size: int | None = None  # prompts handed to a copy at once; by default 256 for vLLM and 8 for transformers
-    context: int = 16384  # tokens of a prompt and its reply; a prompt that doesn't fit counts as unparsed
-    max_pixels: int = 1024**2  # larger images are shrunk
-    concurrency: int = 8  # requests in flight to an endpoint
-    retries: int = 5  # of a request that failed; a rate limit is waited out for as many minutes
-    api_key_variable: str = ""  # holds the key of an endpoint that isn't OpenAI; for several, URL=VARIABLE,URL=VARIABLE
-    constrain: bool = True  # hold replies to their JSON schema while decoding; they are validated either way
-    reasoning_tokens: int = field(default=0, kw_only=True)  # added to each reply's limit, for an endpoint that reasons
-
-    FLAG_PREFIX: ClassVar[str] = "--"  # of these flags, in messages
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._at_least(1, "processes", "tensor_parallel", "batch_size", "context", "concurrency")
-        self._at_least(1024, "max_pixels")
-        self._at_least(0, "retries", "reasoning_tokens")
-        check_keys(self)
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from runtime.chat.asks import Ask, Backend, ChatSettings, Reply
-from runtime.chat.keys import gets_openai_variables, named_key, origin
+from runtime.chat.asks import Ask, Backend, Reply
+from runtime.chat.settings import ChatSettings
 from runtime.data.images import fit_image, load_image
 from runtime.errors import UserError, import_extra, warn
 
@@ -25,6 +25,7 @@ RESUMES = "Replies so far are saved, and the same command goes on from them"
 _TIMEOUT_SECONDS = 300
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30  # seconds between tries
 _NO_KEY = "none"  # the client insists on one
+_OPENAI_HOST = re.compile(r"([a-z]+\.)?api\.openai\.com")  # with its regions
 _SECRET_HEADER = re.compile(r"^[^:\n]*(?:auth|key|token|secret)[^:\n]*:.*?(\S+)\s*$", re.IGNORECASE | re.MULTILINE)
 _REASONING = re.compile(r"""<think>.*?(</think>|$)|((?!<think>).)*?(?<!["'`])</think>""", re.DOTALL)
 _OUTPUT_LIMIT = re.compile(r"output limit|higher max_")  # in a refusal
@@ -72,9 +73,9 @@ class EndpointBackend(Backend):
         self._model, self._url, self._settings = model, url, settings
         self._left_out = frozenset[str]()  # fields; without max_tokens, the limit goes by its other name
         self._opens_reasoning = False  # its template does, so that reasoning which is cut off has no tag at all
-        self._named_key = named_key(settings, f"{model}@{url}")
+        self._named_key = settings.named_key(f"{model}@{url}")
         # The client reads OPENAI_* variables as it is made, and would send them to any server.
-        foreign = [] if gets_openai_variables(url) else [name for name in os.environ if name.startswith("OPENAI_")]
+        foreign = [] if _gets_openai_variables(url) else [name for name in os.environ if name.startswith("OPENAI_")]
         hidden = {name: os.environ.pop(name) for name in foreign}
         try:
             key = self._named_key or os.environ.get("OPENAI_API_KEY", "").strip()
@@ -93,7 +94,7 @@ class EndpointBackend(Backend):
 
     def _before_sending(self, request: Any) -> None:
         """This sees redirects too, which would take the prompt and most headers to another server."""
-        if origin(str(request.url)) != origin(str(self._client.base_url)):
+        if _origin(str(request.url)) != _origin(str(self._client.base_url)):
             elsewhere = self._clean(f"{request.url.scheme}://{request.url.netloc.decode()}")
             raise UserError(
                 f"{self._url} redirects to {elsewhere}. If you trust that server, put it in the model's URL"
@@ -217,6 +218,22 @@ class EndpointBackend(Backend):
         image = fit_image(load_image(path), self._settings.max_pixels)
         image.save(buffer := io.BytesIO(), "JPEG", quality=95, subsampling=0)
         return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def _gets_openai_variables(url: str) -> bool:
+    """OpenAI does, and so does the server in OPENAI_BASE_URL."""
+    scheme, host, port = _origin(url)
+    if (scheme, port) == ("https", 443) and _OPENAI_HOST.fullmatch(host):
+        return True
+    try:
+        return _origin(os.environ.get("OPENAI_BASE_URL", "").strip()) == (scheme, host, port)
+    except ValueError:
+        raise UserError("OPENAI_BASE_URL isn't a URL; mend it or unset it") from None
+
+
+def _origin(url: str) -> tuple[str, str, int]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
 
 
 def _read(body: Any) -> _Answer | None:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from runtime.chat.asks import TOO_LONG, Ask, Backend, ChatSettings, Reply
+from runtime.chat.asks import TOO_LONG, Ask, Backend, Reply
+from runtime.chat.settings import ChatSettings
 from runtime.chat.weights import precision_for
 from runtime.data.images import load_picture
 from runtime.engine.base import Engine, Request

@@ -17,10 +17,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from runtime.chat.asks import Ask, ChatSettings, Reply, parse_reply
+from runtime.chat.asks import Ask, Reply, parse_reply
 from runtime.chat.endpoint import NO_REPLY, REFUSED, RESUMES, split_endpoint, without_reasoning
 from runtime.chat.journal import Journal
-from runtime.chat.keys import refuse_shared_key
+from runtime.chat.settings import ChatSettings
 from runtime.chat.weights import needs_export, precision_for
 from runtime.chat.workers import Workers, engine_for
 from runtime.data.images import read_image_bytes
@@ -81,7 +81,7 @@ class ChatModels:
         """A reply to each ask. Keep asks about one image together, so that it is read once."""
         if split_endpoint(model):
             self._endpoints.add(model)
-            refuse_shared_key(self._settings, self._endpoints)
+            self._settings.refuse_shared_key(self._endpoints)
         keys, replies = self._look_up(model, asks)
         pending = {key: ask for key, ask in zip(keys, asks, strict=True) if key not in replies}
         if replies:

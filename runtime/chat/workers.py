@@ -12,8 +12,9 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from runtime.chat.asks import Ask, Backend, ChatSettings, Reply
+from runtime.chat.asks import Ask, Backend, Reply
 from runtime.chat.endpoint import RESUMES, EndpointBackend, split_endpoint
+from runtime.chat.settings import ChatSettings
 from runtime.chat.weights import model_config
 from runtime.errors import UserError
 from runtime.gpus import choose_engine, require_engine, visible_gpus

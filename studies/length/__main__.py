@@ -23,10 +23,10 @@ from studies.folders import STUDY_FORMAT, study_folder
 from studies.length.corpus import SOURCES, Corpus, is_saved, load_corpus
 from studies.length.drawn import DrawnStudy
 from studies.length.generation import CONSTRAINED, UNCONSTRAINED, constrain, write_captions
+from studies.length.model import train_stage
 from studies.length.photos import PhotoStudy
 from studies.length.report import METRICS, Outcome, write_report
 from studies.length.settings import PRESETS, DrawnSettings, PhotoSettings, Settings
-from studies.length.training import train_stage
 
 _HELP = (
     "Does length or synthetic origin drive hallucination? With --data the preset is paper, and without it drawn. "

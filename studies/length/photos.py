@@ -34,9 +34,8 @@ from runtime.identity import with_digests
 from runtime.seeds import derive_seed
 from runtime.settings import flag
 from studies.length.corpus import LONG, SHORT, SYNTHETIC, Corpus, Scores, is_saved
-from studies.length.model import PROJECTOR, assemble, check_parts
+from studies.length.model import PROJECTOR, assemble, check_parts, train_stage
 from studies.length.settings import PhotoSettings
-from studies.length.training import train_stage
 
 _wordnet = functools.cache(WordNet)  # the check, the corpus and the scores share one
 _SYNTHETIC_SENTENCES = 3

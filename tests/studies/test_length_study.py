@@ -22,10 +22,10 @@ from runtime.engine.transformers_engine import TransformersEngine
 from runtime.files import read_lines
 from studies import supervised, world
 from studies.length import __main__ as length
-from studies.length import drawn, training
+from studies.length import drawn
 from studies.length.corpus import SOURCES, Corpus
 from studies.length.generation import VIEWS, constrain
-from studies.length.model import assemble
+from studies.length.model import assemble, train_stage
 from studies.length.report import Outcome, band_means, write_report
 from studies.length.settings import PRESETS
 from tests.evaluation import Endpoint, case, run, summary, write_wordnet
@@ -149,10 +149,10 @@ def test_the_tables_take_the_papers_subsets(tmp_path):
 def test_a_stage_lets_go_of_its_model(parts, cluster, tmp_path, monkeypatch):
     """Activation checkpointing makes even one CPU rank shard, as GPUs do."""
     held = []
-    monkeypatch.setattr(training, "finetune", lambda policy, *_: held.append(weakref.ref(policy.model)))
+    monkeypatch.setattr("studies.length.model.finetune", lambda policy, *_: held.append(weakref.ref(policy.model)))
     assemble(tmp_path / "model", parts["vision"], parts["qwen2"], 0)
     s = dataclasses.replace(PRESETS["paper"], activation_checkpointing=True)
-    training.train_stage(s, cluster, tmp_path / "model", Corpus([], {}, [], {}), "short", tmp_path, 0)
+    train_stage(s, cluster, tmp_path / "model", Corpus([], {}, [], {}), "short", tmp_path, 0)
     assert held[0]() is None
 
 

@@ -233,7 +233,7 @@ def test_mixed_option_counts_are_no_letter_bias(tmp_path):
 )
 def test_the_small_preset_gives_defaults_that_flags_override(command, wanted, monkeypatch):
     seen = {}
-    monkeypatch.setattr("metrics.commands.main.evaluate", lambda _, s, __: seen.update(vars(s)))
+    monkeypatch.setattr("metrics.commands.main.evaluate", lambda _, s: seen.update(vars(s)))
     monkeypatch.setattr("metrics.commands.main.caption", lambda s: seen.update(vars(s)))
     run(*command.split(), "--preset", "small", "--data", "d", "--out", "o")
     assert {name: seen[name] for name in wanted} == wanted

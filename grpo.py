@@ -31,7 +31,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -56,15 +56,16 @@ from runtime.data.splits import load_splits
 from runtime.engine import Completion, Engine
 from runtime.engine.cpu import has_bf16
 from runtime.engine.models import Prompt
-from runtime.engine.packing import Batch
+from runtime.engine.packing import Batch, pad_with_zeros
 from runtime.engine.vllm_engine import VllmEngine
-from runtime.errors import UserError, user_errors
+from runtime.errors import user_errors
 from runtime.gpus import choose_engine, count_ranks
 from runtime.progress import waiting
 from runtime.run import Run
-from runtime.run.alarms import Alarms, check_rounding, together, trial_captions, warn_if_nothing_clips
+from runtime.run.alarms import Alarms, together, warn_if_nothing_clips
 from runtime.run.config import read_command_line, resumed_settings
 from runtime.run.figures import UpdateLog, greedy_figures, note_advantages, summarise, timed
+from runtime.run.packing_check import check_packing
 from runtime.run.probe import probe, report_probe
 from runtime.run.record import resume_hint
 from runtime.run.scoring import judge_engines, load_captioned_images
@@ -144,21 +145,13 @@ def loss_weights(lengths: Tensor, all_lengths: list[int], norm: str, max_new_tok
 # ---- From tokens to log-probs ----
 
 
-def _pad(rows: list[list[Any]], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Lists of unequal lengths as one `[rows, T]` tensor, filled up on the right with zeros."""
-    padded = torch.zeros(len(rows), max(map(len, rows), default=0), dtype=dtype)
-    for i, row in enumerate(rows):
-        padded[i, : len(row)] = torch.tensor(row, dtype=dtype)
-    return padded.to(device)
-
-
 def token_mask(captions: list[Completion], device: torch.device) -> Tensor:
     """`[captions, T]`: true for every token that the policy sampled, and false for padding.
 
     `caption.tokens` ends with the end token, so stopping is trained like any other choice. A caption that was cut off
     at `max_new_tokens` has none, and is trained as it stands. The prompt and the image have no column here.
     """
-    return _pad([[True] * len(caption.tokens) for caption in captions], torch.bool, device)
+    return pad_with_zeros([[True] * len(caption.tokens) for caption in captions], torch.bool, device)
 
 
 def logprobs_and_entropy(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
@@ -174,7 +167,7 @@ def plain_logprobs(
     """log π(token | image, prompt, earlier tokens) for one image's captions. `[G, T]`, with 0 for padding."""
     device = policy.cluster.device
     prompt = torch.tensor([caption.context for caption in captions], device=device)  # [G, P], with the image's tokens
-    tokens = _pad([caption.tokens for caption in captions], torch.long, device)  # [G, T]
+    tokens = pad_with_zeros([caption.tokens for caption in captions], torch.long, device)  # [G, T]
     mask = token_mask(captions, device)  # [G, T]
 
     input_ids = torch.cat([prompt, tokens], dim=1)  # [G, P + T]
@@ -189,43 +182,22 @@ def plain_logprobs(
     return logp
 
 
-def packed_logprobs(
+def batch_logprobs(
     policy: Policy, batch: Batch, mask: Tensor, temperature: float = 1.0, read: Callable[..., Tensor] = token_logprobs
 ) -> Tensor:
-    """The same numbers as `plain_logprobs`, faster: an image and its prompt are read once, and not G times.
+    """What training calls. The result is `[n, T]` like `mask`, with a row for each caption in `batch.members`."""
+    if not policy.spec.packs:  # with --no-packing, or for a model that can't be packed
+        logp = plain_logprobs(policy, batch.captions, temperature, read)  # as wide as the longest of these captions
+        padded = logp.new_zeros(mask.shape + logp.shape[2:])
+        padded[:, : logp.shape[1]] = logp
+        return padded
 
-    The result is `[n, T]` like `mask`, with a row for each caption in `batch.members`.
-    """
-    # `packed` makes the same shift, and gives the first member's tokens, then the second's, and so on, with no padding.
+    # Packing gives the same numbers faster, as it reads an image and its prompt once and not G times. A run checks that
+    # at its start. It makes the same shift, and gives the first member's tokens, then the second's, with no padding.
     logp = policy.packed(batch, functools.partial(read, temperature=temperature))  # [tokens]
     padded = logp.new_zeros(mask.shape + logp.shape[1:])
     padded[mask] = logp
     return padded
-
-
-def batch_logprobs(
-    policy: Policy, batch: Batch, mask: Tensor, temperature: float, read: Callable[..., Tensor] = token_logprobs
-) -> Tensor:
-    """What training calls, `[n, T]`. The plain pass trains a model that has no `Family`, and any with --no-packing."""
-    if policy.spec.packs:
-        return packed_logprobs(policy, batch, mask, temperature, read)
-    logp = plain_logprobs(policy, batch.captions, temperature, read)  # as wide as the longest of these captions
-    padded = logp.new_zeros(mask.shape + logp.shape[2:])
-    padded[:, : logp.shape[1]] = logp
-    return padded
-
-
-@torch.no_grad()
-def check_packing(policy: Policy, force: bool = False) -> None:
-    """Before a run, put a few captions through both forward passes, and stop if they differ."""
-    captions = trial_captions(policy.spec)
-    mask = token_mask(captions, policy.cluster.device)
-    plain = plain_logprobs(policy, captions)
-    packed = torch.zeros_like(plain)
-    for batch in policy.micro_batches(captions, budget=10**6):
-        packed[batch.members] = packed_logprobs(policy, batch, mask[batch.members])
-    difference = ((plain - packed).abs().sum(dim=1) / mask.sum(dim=1)).max().item()  # a fault may touch one caption
-    check_rounding(difference, policy, force)
 
 
 # ---- The loss ----
@@ -285,12 +257,13 @@ def update(
     mask = token_mask(captions, cluster.device)  # [N, T]
     lengths = mask.sum(dim=1)  # [N]
     advantages = advantages.flatten().to(cluster.device)  # [N]
-    engine_logp = _pad([caption.logprobs for caption in captions], torch.float32, cluster.device)  # [N, T]
+    engine_logp = pad_with_zeros([caption.logprobs for caption in captions], torch.float32, cluster.device)  # [N, T]
     updates = _split_into_updates(groups, s.images_per_update, cluster)
 
     # A micro-batch is as many captions as fit in one pass. Every pass is a collective, as FSDP gathers each layer's
     # weights. So is `micro_batches`, which adds empty ones until all ranks have the same number.
-    # Before any weight moves, record π_ref from the frozen model that `load_models` made, and π_old from the policy
+
+    # Before any weight moves, record π_ref from the reference that `load_models` made, and π_old from the policy
     # itself. The first update needs no pass for π_old, as it can reuse its own `logp`.
     old_logp, ref_logp = torch.zeros_like(engine_logp), torch.zeros_like(engine_logp)  # [N, T]
     with torch.no_grad():
@@ -394,12 +367,7 @@ class Trainer:
         return self._summary(records) | figures | self.sampler.spread() | {"seconds": seconds}, records
 
     def rollout(
-        self,
-        items: list[LoadedExample],
-        n: int,
-        occasion: str,
-        queries: list[list[int]] | None = None,
-        greedy: bool = False,
+        self, items: list[LoadedExample], n: int, occasion: str, queries: Sequence[list[int]] = (), greedy: bool = False
     ) -> list[Group]:
         """Sample `n` captions for each image, to face the given queries or else all of them."""
         temperature = 0.0 if greedy else self.s.temperature
@@ -511,9 +479,8 @@ def load_models(
 ) -> tuple[Models, Judges]:
     """The policy, its reference and the engines, with `judges` or else the judge models that `s` names. Collective."""
     if judges:
-        _check_custom_judges(s, judges)
-    shows_images = s.weighs_queries and s.sampler_start == "image"
-    plans = plan_engines(s, cluster, {} if judges else s.judge_models, shows_images, images, commits or {})
+        judges.require(s.rewarding_judges, s.shows_images)
+    plans = plan_engines(s, cluster, {} if judges else s.judge_models, images, commits or {})
     spec, dtype = plans[0].spec, compute_dtype(s.precision)
 
     fsdp = fsdp_plugin(cluster, dtype, s.activation_checkpointing)
@@ -532,9 +499,7 @@ def load_models(
     for plan in plans:
         engine: Engine
         if choose_engine(s.engine) == "vllm":
-            engine = VllmEngine(
-                plan.spec, plan.context, dtype, plan.budget, s.cuda_graphs, timeout_minutes=s.timeout_minutes
-            )
+            engine = VllmEngine(plan.spec, plan.context, dtype, plan.budget, s.cuda_graphs, s.timeout_minutes)
         else:
             engine = transformers_engine(plan, policy)
         engines |= dict.fromkeys(plan.roles, engine)
@@ -644,6 +609,11 @@ class Settings(RunSettings):
         return self.dynamic_sampling and self.alpha > 0
 
     @property
+    def shows_images(self) -> bool:
+        """To the completeness judge, for the sampler's start."""
+        return self.weighs_queries and self.sampler_start == "image"
+
+    @property
     def rewarding_judges(self) -> dict[str, str]:
         """The models of the judges that have weight or are watched, by role."""
         models = {"completeness": self.completeness_judge, "correctness": self.correctness_judge}
@@ -733,14 +703,6 @@ def load_reward(settings: Settings) -> Callable[[list[Any], list[str], list[Any]
     return reward
 
 
-def _check_custom_judges(s: Settings, judges: Judges) -> None:
-    for role in s.rewarding_judges:
-        if getattr(judges, role) is None:
-            raise UserError(f"α = {s.alpha}, but there is no {role} judge; give one, or take its weight away")
-    if s.weighs_queries and s.sampler_start == "image":
-        raise UserError("A custom completeness judge isn't shown images; use --sampler-start captions or uniform")
-
-
 def train(s: Settings, judges: Judges | None = None) -> None:
     """Run the experiment in `s.out`, or resume it. `judges` replace the judge models.
 
@@ -759,7 +721,7 @@ def train(s: Settings, judges: Judges | None = None) -> None:
         with waiting("Loading the models"):
             trainer = Trainer(s, run, examples, *load_models(s, cluster, judges, prompts, run.images(), record.commits))
             if trainer.policy.spec.packs:
-                check_packing(trainer.policy, s.force)
+                check_packing(trainer.policy, plain_logprobs, batch_logprobs, s.force)
             else:
                 trainer.policy.check_forward()
             run.check_export(trainer.policy)

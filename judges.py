@@ -6,7 +6,7 @@ probability is that of all its tokens, whatever its length, and the candidates' 
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -15,6 +15,7 @@ import numpy as np
 from runtime.data.images import Picture
 from runtime.data.queries import Query
 from runtime.engine.models import Prompt
+from runtime.errors import UserError
 
 # What varies comes last, so that an engine reads the rest once.
 PROMPTS = {
@@ -71,6 +72,14 @@ class Judges:
 
     completeness: CompletenessJudge | None = None
     correctness: CorrectnessJudge | None = None
+
+    def require(self, roles: Iterable[str], shows_images: bool) -> None:
+        """Refuse custom judges that can't serve a run."""
+        for role in roles:
+            if getattr(self, role) is None:
+                raise UserError(f"There is no {role} judge; give one, or take its weight away with α")
+        if shows_images:
+            raise UserError("A custom completeness judge isn't shown images; use --sampler-start captions or uniform")
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,9 @@ class Workload(Protocol):
     force: bool
 
     @property
+    def shows_images(self) -> bool: ...
+
+    @property
     def judge_models(self) -> dict[str, str]: ...
 
 

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import torch
 
-from runtime.cluster.footprint import DIMENSIONS, Workload
+from runtime.cluster.footprint import DIMENSIONS, Workload, skeleton
 from runtime.cluster.memory import GIB, Plan, engine_roles, fitting_plan
 from runtime.cluster.policy import Policy
 from runtime.cluster.ranks import Cluster
 from runtime.data.images import processed_sizes
 from runtime.engine import Engine
 from runtime.engine.cpu import has_bf16, keep_freed_memory
+from runtime.engine.families import find_family
 from runtime.engine.models import ModelSpec
 from runtime.engine.transformers_engine import TransformersEngine
 from runtime.engine.vllm_engine import Budget
@@ -43,6 +44,14 @@ def plan_cards(s: Workload, presets: Mapping[str, Workload], chosen: Collection[
     named = re.fullmatch(r"([1-9]\d{0,4})x([1-9]\d{0,4}(?:\.\d+)?)", s.plan or "")
     if not named:
         raise UserError(f"--plan takes the number of cards and the GB of each, such as 8x80, not {s.plan!r}")
+    for role, name in {"policy": s.policy, **s.judge_models}.items():  # what a run refuses, as far as configs tell
+        if role != "completeness" or s.shows_images:
+            config = skeleton(name).config
+            if family := find_family(config):
+                image = family.vision_shape(config, s.max_pixels).tokens
+                _require_room(s, role, name, image, config.get_text_config().max_position_embeddings)
+            elif not hasattr(config, "vision_config"):
+                _require_room(s, role, name, None, 0)
     ranks, card_bytes = int(named[1]), int(float(named[2]) * _CARD_GB)
     return fitting_plan(s, s.judge_models, card_bytes, ranks, _other_presets(s, presets, chosen))
 
@@ -76,16 +85,11 @@ class EnginePlan:
 
 
 def plan_engines(
-    s: Workload,
-    cluster: Cluster,
-    judges: dict[str, str],
-    shows_images: bool,
-    images: Iterable[Path],
-    commits: Mapping[str, str],
+    s: Workload, cluster: Cluster, judges: dict[str, str], images: Iterable[Path], commits: Mapping[str, str]
 ) -> list[EnginePlan]:
     """The policy's engine first, and then one for each model in `judges`. Refuses what wouldn't fit.
 
-    `shows_images` is whether the completeness judge has to see. `commits` pins hub models, by their names.
+    `commits` pins hub models, by their names.
     """
     specs = {}
     for role, name in {"policy": s.policy, **judges}.items():
@@ -93,29 +97,13 @@ def plan_engines(
     square = math.isqrt(s.max_pixels), math.isqrt(s.max_pixels)
     sizes = cluster.on_main(lambda: processed_sizes(images, s.max_pixels)) or [square]
     for role, spec in specs.items():
-        if role == "completeness" and not shows_images:
-            continue
-        if not spec.sees:
-            flag = "--policy" if role == "policy" else f"--{role}-judge"
-            other = ", or use --sampler-start captions or uniform" if role == "completeness" else ""
-            raise UserError(f"{flag} {spec.name} can't see images; name a vision-language model{other}")
-        if (
-            role in judges
-            and (tokens := spec.longest_prompt("", {square, *sizes})) + _QUESTION_TOKENS > s.judge_context
-        ):
-            raise UserError(
-                f"An image takes up to {tokens} tokens of the {role} judge's {s.judge_context}, which leaves too "
-                "few for a question; raise --judge-context or lower --max-pixels"
-            )
+        if role != "completeness" or s.shows_images:
+            text, shapes = (s.prompt, sizes) if role == "policy" else ("", [square, *sizes])
+            _require_room(s, role, spec.name, spec.longest_prompt(text, shapes) if spec.sees else None, spec.context)
 
-    prompt = specs["policy"].longest_prompt(s.prompt, sizes)
-    if prompt + s.max_new_tokens > (limit := specs["policy"].context):
-        raise UserError(
-            f"{s.policy}: a prompt of {prompt} tokens and {s.max_new_tokens} new ones exceed its context of {limit}; "
-            "lower --max-new-tokens or --max-pixels"
-        )
     # An engine also has room for images that weren't named, whose shape may take a little more than a square.
-    prompt = max(prompt, specs["policy"].longest_prompt(s.prompt, [square]) * 9 // 8 + 16)
+    longest = specs["policy"].longest_prompt
+    prompt = max(longest(s.prompt, sizes), longest(s.prompt, [square]) * 9 // 8 + 16)
     contexts = {"policy": prompt + s.max_new_tokens} | dict.fromkeys(judges, s.judge_context)
 
     budgets = {}
@@ -129,6 +117,24 @@ def plan_engines(
     return [
         EnginePlan(roles, specs[roles[0]], contexts[roles[0]], budgets.get(roles)) for roles in engine_roles(judges)
     ]
+
+
+def _require_room(s: Workload, role: str, name: str, prompt: int | None, context: int) -> None:
+    """For a model that is shown images. `prompt` is the tokens of one with an image, or None if it can't see."""
+    if prompt is None:
+        flag = "--policy" if role == "policy" else f"--{role}-judge"
+        other = ", or use --sampler-start captions or uniform" if role == "completeness" else ""
+        raise UserError(f"{flag} {name} can't see images; name a vision-language model{other}")
+    if role == "policy" and prompt + s.max_new_tokens > context:
+        raise UserError(
+            f"{name}: a prompt of {prompt} tokens and {s.max_new_tokens} new ones exceed its context of {context}; "
+            "lower --max-new-tokens or --max-pixels"
+        )
+    if role != "policy" and prompt + _QUESTION_TOKENS > s.judge_context:
+        raise UserError(
+            f"An image takes up to {prompt} tokens of the {role} judge's {s.judge_context}, which leaves too few for a "
+            "question; raise --judge-context or lower --max-pixels"
+        )
 
 
 def compute_dtype(precision: str | None) -> torch.dtype:

@@ -102,6 +102,14 @@ def _rows(image: Picture | None, continuations: dict[int, Continuation], budget:
     return rows
 
 
+def pad_with_zeros(rows: list[list[Any]], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Lists of unequal lengths as one `[rows, T]` tensor, filled up on the right with zeros."""
+    padded = torch.zeros(len(rows), max(map(len, rows), default=0), dtype=dtype)
+    for i, row in enumerate(rows):
+        padded[i, : len(row)] = torch.tensor(row, dtype=dtype)
+    return padded.to(device)
+
+
 def common_prefix_length(sequences: list[list[int]]) -> int:
     first, last = min(sequences), max(sequences)
     return next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))

@@ -110,8 +110,8 @@ class VllmEngine(Engine):
         dtype: torch.dtype,
         budget: Budget | None = None,
         cuda_graphs: bool = True,
-        llm: Any = None,
         timeout_minutes: float | None = None,
+        llm: Any = None,
     ) -> None:
         """`budget` is the engine's part of a GPU, if there is one. A running `llm` is used as it is.
 

@@ -5,14 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-from PIL import Image
-
 from runtime.cluster import Cluster
-from runtime.cluster.policy import Policy
-from runtime.data.images import Picture
-from runtime.engine import Completion
-from runtime.engine.models import ModelSpec, Prompt
 from runtime.errors import UserError, refuse_unless_forced, warn
 
 GAP_WARNING, GAP_LIMIT = 0.1, 1.0  # in nats a token. No GPU has tested them
@@ -79,35 +72,3 @@ def warn_if_nothing_clips(images_in_a_step: int, images_per_update: int) -> None
             f"--epsilon and --epsilon-high have no effect here. A step's {images_in_a_step} images make one update, so "
             f"the ratio is always 1 and nothing clips. Try --images-per-update {max(1, images_in_a_step // 4)}"
         )
-
-
-def trial_captions(spec: ModelSpec) -> list[Completion]:
-    """Captions of one small image, to try packing on. They begin alike and differ in length, as its hard cases do.
-
-    The long one comes first in a row, so that a later one which sees it, or counts on from it, is far off.
-    """
-    image = Picture(Image.linear_gradient("L").resize((96, 64)).convert("RGB"))
-    (context,) = spec.encode([Prompt("Describe this image.", image)])
-    texts = [
-        "The image is black at the top and white at the bottom, and between them it passes smoothly through every "
-        "shade of grey, with no object, text or edge anywhere in it.",
-        "The image shows a grey gradient.",
-        "The picture is a plain gradient from black to white.",
-    ]
-    return [Completion(image, context, tokens, "", [], True) for tokens in spec.encode_text(texts)]
-
-
-def check_rounding(difference: float, policy: Policy, force: bool) -> None:
-    """Refuse a `difference` between the packed and the plain forward pass that is more than rounding."""
-    # In bf16, the range between the two is our guess.
-    usual, most = (1e-3, 1e-3) if policy.dtype == torch.float32 else (0.15, 0.3)
-    problem = (
-        f"{policy.spec.name}: the packed forward pass gives other log-probs than the model's own, by "
-        f"{difference:.3g} a token where rounding explains {usual}, so training would follow a wrong gradient. "
-        "--no-packing trains through the model's own. Or undo any edit of the forward passes, check the model's entry "
-        "in runtime/engine/families.py, or install the version of transformers that pyproject.toml names."
-    )
-    if not difference <= most:  # so NaN fails too
-        raise UserError(problem)
-    if difference > usual:
-        refuse_unless_forced(problem, force)

@@ -65,7 +65,7 @@ class Run:
         has_work_to_save.clear()
         self._closing.close()
 
-    def read_data(self, prompts: dict[str, str], models: Collection[str], judges: Any = None) -> Record:
+    def read_data(self, prompts: dict[str, str], models: Collection[str], judges: object = None) -> Record:
         """Refuse to go on with other data, to an earlier step, or without the custom `judges` that the run had."""
         custom = " and ".join(type(each).__name__ for each in vars(judges).values() if each) if judges else ""
         self.record = self.cluster.on_main(lambda: Record(self.settings, prompts, models, custom))

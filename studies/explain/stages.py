@@ -96,7 +96,7 @@ def _one_caption(step: Step, s: grpo.Settings) -> Stage:
         "In a run's first step, π_ref is the same as π_old."
     )
     return Stage(
-        f"Follow C{c + 1} token by token", "grpo.packed_logprobs, grpo.kl_estimate, grpo.loss_weights", lead, rows
+        f"Follow C{c + 1} token by token", "grpo.batch_logprobs, grpo.kl_estimate, grpo.loss_weights", lead, rows
     )
 
 

@@ -86,7 +86,7 @@ def test_a_dynamo_backend_in_accelerates_config_is_overridden(settings, monkeypa
     cluster = Cluster()
     policy = Policy(ModelSpec(settings.policy, 64**2), cluster, fsdp=grpo.fsdp_plugin(cluster, torch.float32, True))
     assert policy.sharded
-    grpo.check_packing(policy)
+    grpo.check_packing(policy, grpo.plain_logprobs, grpo.batch_logprobs)
 
 
 def test_a_gpu_rank_takes_its_own_card_and_its_store_waits_as_long_as_the_run_says(tmp_path, monkeypatch):

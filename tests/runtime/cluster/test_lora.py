@@ -15,6 +15,7 @@ from runtime.cluster.lora import merged
 from runtime.engine.models import ModelSpec
 from runtime.files import read_lines
 from runtime.run.checkpoints import last_checkpoint
+from runtime.run.packing_check import trial_captions
 from tests.helpers import (
     LetterJudge,
     final_weights,
@@ -66,7 +67,7 @@ def test_resuming_is_exact(s, tmp_path, changes):
 def test_the_reference_is_the_same_model_and_merging_leaves_it_as_it_was(s, cluster, sharded):
     models, _ = grpo.load_models(replace(s, activation_checkpointing=sharded), cluster, Judges(LetterJudge()))
     assert models.reference.model is models.policy.model
-    captions = grpo.trial_captions(models.policy.spec)
+    captions = trial_captions(models.policy.spec)
     with torch.no_grad():
         before = grpo.plain_logprobs(models.policy, captions)
         for parameter in models.policy.trained_parameters().values():

@@ -190,6 +190,9 @@ def test_a_policy_without_a_family_is_planned_but_for_its_activations(command, t
     assert not command(f"--plan 1x24 --policy {tmp_path}")[0]  # its weights alone are too much
 
 
-def test_a_policy_that_cant_be_planned_is_named(command, models):
-    assert "can see images" in command(f"--plan 8x80 --policy {models['llama']}")[1]
+def test_a_plan_refuses_what_the_run_would(command, models):
+    assert "can't see images" in command(f"--plan 8x80 --policy {models['llama']}")[1]
+    assert "can't see images" in command(f"--plan 8x80 --correctness-judge {models['llama']}")[1]
+    assert "too few for a question" in command("--plan 8x80 --judge-context 512")[1]
+    assert "exceed its context" in command("--plan 8x80 --max-new-tokens 1000000")[1]
     assert "absent: can't load" in command("--plan 8x80 --policy ./absent")[1]

@@ -62,7 +62,7 @@ def test_both_of_grpos_forwards_are_the_models_own(models, cluster, family):
     wanted = torch.nn.utils.rnn.pad_sequence(wanted, batch_first=True)
     assert_close(grpo.plain_logprobs(policy, captions, 0.6), wanted, atol=5e-5, rtol=0)
     (batch,), mask = policy.micro_batches(captions, 10_000), grpo.token_mask(captions, "cpu")
-    packed = grpo.packed_logprobs(policy, batch, mask[batch.members], 0.6)
+    packed = grpo.batch_logprobs(policy, batch, mask[batch.members], 0.6)
     assert_close(packed, wanted[batch.members], atol=5e-5, rtol=0)
 
 

@@ -137,21 +137,21 @@ def test_a_large_gap_needs_force_each_time(s, monkeypatch, capsys):
 
 
 def test_force_lets_no_nan_through_from_the_trainer(s, monkeypatch):
-    packed = grpo.packed_logprobs
+    packed = grpo.batch_logprobs
     monkeypatch.setattr(grpo, "check_packing", lambda *_: None)
-    monkeypatch.setattr(grpo, "packed_logprobs", lambda *arguments: packed(*arguments) * math.nan)
+    monkeypatch.setattr(grpo, "batch_logprobs", lambda *arguments: packed(*arguments) * math.nan)
     with pytest.raises(UserError, match="trainer's forward pass gave a log-prob that isn't"):
         train(s, force=True)
     assert holds_no_model(s)
 
 
 def test_a_reference_that_gives_nan_stops_the_run(s, monkeypatch):
-    packed = grpo.packed_logprobs
+    packed = grpo.batch_logprobs
 
     def spoiled(policy, *rest):
         return packed(policy, *rest) * (1 if policy.trained_parameters() else math.nan)
 
-    monkeypatch.setattr(grpo, "packed_logprobs", spoiled)
+    monkeypatch.setattr(grpo, "batch_logprobs", spoiled)
     with pytest.raises(UserError, match="The reference model gave a log-prob that isn't"):
         train(s)
     assert holds_no_model(s)

@@ -130,5 +130,6 @@ def _activation_bytes(s: Workload, model: Any, vision: VisionShape) -> int:
     logits = 20 * min(LOGITS_PER_CHUNK, (tokens - vision.tokens) * len(head))
     layer = 4 * text.hidden_size * text.intermediate_size * (2 * size if s.lora_rank else 3 * size + 4)
     peak = kept + max(logits, recomputed + layer)
-    # FSDP holds the output head whole through a pass. Without LoRA it has a gradient, which is then reduced in fp32.
-    return peak + head.numel() * size if s.lora_rank else max(peak, head.numel() * 8) + 2 * head.numel() * size
+    # FSDP holds the embeddings and the output head whole through a pass. Their gradient is then reduced in fp32.
+    ends = head.numel() * (1 if head is model.get_input_embeddings().weight else 2)
+    return peak + ends * size if s.lora_rank else max(peak, ends * 8) + 2 * ends * size

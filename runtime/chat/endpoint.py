@@ -112,7 +112,7 @@ class EndpointBackend(Backend):
         if ask.image:
             picture = {"type": "image_url", "image_url": {"url": self._data_url(ask.image)}}
             content = [picture, {"type": "text", "text": ask.text}]
-        fields = {"model": self._model, "messages": [{"role": "user", "content": content}]}
+        fields: dict[str, Any] = {"model": self._model, "messages": [{"role": "user", "content": content}]}
         if ask.schema and self._settings.constrain:
             shape = {"name": "reply", "strict": True, "schema": ask.schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": shape}

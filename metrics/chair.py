@@ -1,7 +1,6 @@
 """CHAIR (Rohrbach et al., 2018): objects that a caption names and the image lacks. It needs no model."""
 
 import dataclasses
-import functools
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -51,7 +50,7 @@ def _ratios(mentioned: Sequence[str], truth: set[str]) -> dict[str, tuple[float,
 
 def _true_objects(labels: Iterable[str], human_captions: Iterable[str]) -> set[str]:
     """The instance labels, and the objects that people named. A label outside COCO's 80 classes is left out."""
-    labelled = {name for label in labels if (name := _phrases().get(tuple(label.lower().split())))}
+    labelled = {name for label in labels if (name := _PHRASES.get(tuple(label.lower().split())))}
     return labelled | {name for text in human_captions for _, name in mentions(text, labelled)}
 
 
@@ -62,48 +61,29 @@ def mentions(text: str, present: Collection[str] = ()) -> list[tuple[str, str]]:
 
 def _find(text: str, present: Collection[str]) -> Iterator[tuple[int, int, str]]:
     """The start, end and class of each mention."""
-    phrases, openers = _phrases(), _openers()
     tokens = list(_TOKEN.finditer(text))
     words = [token[0].lower() for token in tokens]
     after = 0  # the last phrase
     for index, word in enumerate(words):
-        if index < after or word not in openers:
+        if index < after or word not in _OPENERS:
             continue
-        phrase = _phrase_at(words, index, phrases)
+        phrase = _phrase_at(words, index)
         after = index + len(phrase)
         start, end = tokens[index].start(), tokens[after - 1].end()
         is_colour = phrase == ("orange",) and not _FRUIT.match(" ".join(words[max(0, index - 1) : index + 3]))
-        is_modifier = word in _LEXICON["modifiers"] and phrases.get(_phrase_at(words, index + 1, phrases))
+        is_modifier = word in _LEXICON["modifiers"] and _PHRASES.get(_phrase_at(words, index + 1))
         in_compound = _HYPHEN.match(text, start - 1) or _HYPHEN.match(text, end)  # "tie-dye"
-        if (name := phrases.get(phrase)) and not (is_colour or is_modifier or in_compound):
-            others = [name, *_other_classes().get(phrase, [])]
+        if (name := _PHRASES.get(phrase)) and not (is_colour or is_modifier or in_compound):
+            others = [name, *_OTHER_CLASSES.get(phrase, [])]
             yield start, end, next((each for each in others if each in present), name)
 
 
-def _phrase_at(words: list[str], start: int, phrases: Collection[tuple[str, ...]]) -> tuple[str, ...]:
+def _phrase_at(words: list[str], start: int) -> tuple[str, ...]:
     """The longest known phrase that starts there, or else the one word."""
     for size in range(_LONGEST_PHRASE, 0, -1):
-        if (phrase := tuple(words[start : start + size])) in phrases:
+        if (phrase := tuple(words[start : start + size])) in _PHRASES:
             break
     return phrase
-
-
-@functools.cache
-def _phrases() -> dict[tuple[str, ...], str | None]:
-    phrases: dict[tuple[str, ...], str | None] = dict.fromkeys(_forms(_LEXICON["none"]))
-    for name, synonyms in _LEXICON["classes"].items():
-        phrases |= dict.fromkeys(_forms([name, *synonyms]), name)
-    return phrases
-
-
-@functools.cache
-def _other_classes() -> dict[tuple[str, ...], list[str]]:
-    return {form: names for phrase, names in _LEXICON["also"].items() for form in _forms([phrase])}
-
-
-@functools.cache
-def _openers() -> set[str]:
-    return {phrase[0] for phrase in _phrases()}
 
 
 def _forms(phrases: Iterable[str]) -> list[tuple[str, ...]]:
@@ -118,6 +98,13 @@ def _plurals(word: str) -> list[str]:
     if word.endswith(("s", "x", "ch", "sh")):
         return [word + "es", word + "ses"]  # buses and busses
     return [re.sub(r"(?<=[^aeiou])y$", "ie", word) + "s"]
+
+
+# From each form of a phrase to its class, or to None if it names none; and to the other classes that it may name.
+_PHRASES: dict[tuple[str, ...], str | None] = dict.fromkeys(_forms(_LEXICON["none"]))
+_PHRASES |= {form: name for name, words in _LEXICON["classes"].items() for form in _forms([name, *words])}
+_OTHER_CLASSES = {form: names for phrase, names in _LEXICON["also"].items() for form in _forms([phrase])}
+_OPENERS = {phrase[0] for phrase in _PHRASES}
 
 
 def _cut(item: Item, words: int) -> Item:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from metrics.benchmarks.references import SceneGraph, Source, at, noting
+from metrics.benchmarks.references import SceneGraph, Source
 from runtime.data.images import IMAGE_FIELDS
-from runtime.data.rows import Row
+from runtime.data.rows import Row, at, noting
 from runtime.data.values import parse_list, parse_text, pick_field
 from runtime.errors import UserError
 

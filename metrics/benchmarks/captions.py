@@ -9,14 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from metrics.benchmarks.references import Reference, composed, noting, settle
+from metrics.benchmarks.references import Reference, composed, settle
 from runtime.data.images import IMAGE_FIELDS, find_file
-from runtime.data.rows import Row, read_object, read_rows
+from runtime.data.rows import Row, noting, read_object, read_rows
 from runtime.data.values import parse_text, pick_field
 from runtime.errors import UserError
 
 CAPTIONING = ("prompt", "max_pixels", "max_new_tokens", "temperature")  # the settings that a caption records
 OWN_TEMPERATURE = "the endpoint's own"  # recorded where it refused the one that was asked for
+
+_RUN_KEYS = {"revision", "experiment", "settings", "model"}  # another program's field "run" means something else
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,9 @@ def read_captions(paths: Sequence[Path], bad_rows: list[str] | None = None) -> l
     """
     captions = []
     for path in paths:
-        rows = read_rows(path, keep_bad=True)
-        if (content := read_object(path)) is not None:
+        if (content := read_object(path)) is None:
+            rows = read_rows(path)
+        else:
             rows = (Row(f"{path}: {name[:200]!r}", {"image": name, "caption": text}) for name, text in content.items())
         found, problems = [], list[str]()
         for row in rows:
@@ -58,7 +61,7 @@ def read_captions(paths: Sequence[Path], bad_rows: list[str] | None = None) -> l
             raise UserError(f"{problems[0]}. No other row of {path} is a caption either")
         if not found:
             raise UserError(f'{path}: no captions in it; write a line {{"image": ..., "caption": ...}} for each')
-        _report(problems, bad_rows)
+        settle(problems, bad_rows)
         captions += found
     return captions
 
@@ -103,7 +106,7 @@ def match_captions(
             if first.text == caption.text and first.image != caption.image:
                 continue  # two rows of a table that hold the same image
             problems.append(f'{shown} has a caption already, at {first.place}; keep one, or give each its own "sample"')
-    _report(problems, bad_rows)
+    settle(problems, bad_rows)
     return [
         Case(caption, reference)
         for reference in references
@@ -128,12 +131,6 @@ def run_of_captions(captions: Sequence[Caption]) -> dict[str, Any]:
     return records[0] if records and is_one else {}
 
 
-def _report(problems: list[str], bad_rows: list[str] | None) -> None:
-    settle(problems, skip_bad_rows=bad_rows is not None)
-    if bad_rows is not None:
-        bad_rows += problems
-
-
 def _real(path: Path) -> str:
     return str(path) if "\0" in str(path) else os.path.realpath(find_file(path))
 
@@ -152,10 +149,8 @@ def _file_name(name: str) -> str:
 
 def _caption(row: Row, folder: Path) -> Caption:
     fields = row.fields
-    if row.problem:
-        raise UserError(row.problem)
     image = parse_text(pick_field(fields, *IMAGE_FIELDS, "image_id"), '"image"')
-    text = fields.get("caption")
+    text, run = fields.get("caption"), fields.get("run")
     if not isinstance(text, str):
         raise UserError('"caption" is missing or isn\'t text; write it as a string, which may be empty')
     return Caption(
@@ -167,14 +162,8 @@ def _caption(row: Row, folder: Path) -> Caption:
         folder,
         row.place,
         _captioning(fields.get("captioning") or {}),
-        _run(fields.get("run")),
+        run if isinstance(run, dict) and run.keys() == _RUN_KEYS else {},
     )
-
-
-def _run(record: Any) -> dict[str, Any]:
-    """Another program's field of this name means something else."""
-    is_ours = isinstance(record, dict) and record.keys() == {"revision", "experiment", "settings", "model"}
-    return record if is_ours else {}
 
 
 def _captioning(record: Any) -> dict[str, Any]:

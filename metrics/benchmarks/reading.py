@@ -41,9 +41,8 @@ def read_benchmarks(
         problems += source.problems
         kept |= source.kept
         left_out += source.left_out
-    if problems:
-        left_out["bad rows"] = settle(problems, skip_bad_rows)
-    return [each for each in references.values() if each in kept], left_out
+    settle(problems, [] if skip_bad_rows else None)
+    return [each for each in references.values() if each in kept], left_out + Counter({"bad rows": len(problems)})
 
 
 def _read(source: Source) -> None:

@@ -3,14 +3,12 @@
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from runtime.data.images import find_file, parse_image, unpack_image
-from runtime.data.queries import Query
+from runtime.data.queries import Query, fold
 from runtime.data.shards import named_split
 from runtime.errors import UserError, list_problems, warn
 
@@ -58,36 +56,15 @@ class Reference:
     graph: SceneGraph | None = None
 
 
-@contextmanager
-def at(place: str, formats: str = "docs/benchmarks.md") -> Iterator[None]:
-    """Say where a problem lies, including one of a published format's fields being absent or of another type."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{place}: {error}") from None
-    except (AttributeError, IndexError, KeyError, TypeError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else f"a field has the wrong type ({error})"
-        raise UserError(f"{place}: {cause}; {formats} gives the formats") from None
-
-
-@contextmanager
-def noting(problems: list[str], place: str) -> Iterator[None]:
-    """Around one row. If it is bad, its problem is noted and reading goes on."""
-    try:
-        with at(place):
-            yield
-    except UserError as error:
-        problems.append(str(error))
-
-
-def settle(problems: list[str], skip_bad_rows: bool) -> int:
-    """Refuse the bad rows, or else list and count them."""
-    if problems and not skip_bad_rows:
+def settle(problems: list[str], bad_rows: list[str] | None) -> None:
+    """Refuse the bad rows, unless there is a list of `bad_rows` for them to go to."""
+    if problems and bad_rows is None:
         remedy = f"Bad rows: {len(problems):,}. Fix them, or leave them out with --skip-bad-rows"
         raise UserError(f"{list_problems(problems)}\n{remedy}")
     for problem in problems:
         warn(f"left out {problem}")
-    return len(problems)
+    if bad_rows is not None:
+        bad_rows += problems
 
 
 @dataclass
@@ -111,14 +88,12 @@ class Source:
 
     def in_split(self, split: object) -> bool:
         """Whether --split keeps a row of this split. A row that names none has its file's."""
-        if split is None and named_split(self.path) == self.split:
-            split = self.split
-        if split is not None:
-            self.splits.add(str(split))
-        if self.split and str(split) != self.split:
-            self.left_out["rows of another split"] += 1
-            return False
-        return True
+        if not self.split or fold(str(named_split(self.path) if split is None else split)) == fold(self.split):
+            self.splits.add(self.split or "")
+            return True
+        self.splits |= {str(split)} if split else set()
+        self.left_out["rows of another split"] += 1
+        return False
 
     def root(self) -> Path:
         self.uses_root = True

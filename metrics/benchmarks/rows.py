@@ -3,16 +3,15 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from metrics.benchmarks.annotations import is_genome, read_genome
 from metrics.benchmarks.questions import parse_question
-from metrics.benchmarks.references import Reference, Source, at, noting
+from metrics.benchmarks.references import Reference, Source
 from runtime.data.images import find_file, find_files, is_image, parse_image, row_images
 from runtime.data.queries import row_queries
-from runtime.data.rows import Row, find_header, open_text, read_rows
+from runtime.data.rows import Row, at, find_header, noting, open_text, read_rows
 from runtime.data.values import parse_list, parse_text, pick_field
 from runtime.errors import UserError, warn
 
@@ -25,7 +24,7 @@ _Images = list[Reference] | str  # of a row, or why it is left out
 
 
 def read_plain(source: Source) -> None:
-    for row in _good_rows(source, source.path):
+    for row in read_rows(source.path):
         with noting(source.problems, row.place):
             if not source.in_split(row.fields.get("split")):
                 continue
@@ -39,7 +38,7 @@ def read_indexed(source: Source) -> None:
     """A table with an index, as VLMEvalKit's are. In two passes, since a row may borrow the image of a later one."""
     rows: list[tuple[str, Row, _Images | None]] = []
     lenders: dict[str, _Images] = {}
-    for row in _good_rows(source, source.path):
+    for row in read_rows(source.path):
         with noting(source.problems, row.place):
             index = parse_text(row.fields["index"], "the index").removesuffix(".0")  # as pandas may write it
             cell, own = row.fields.get("image"), None
@@ -103,7 +102,7 @@ def _metadata(source: Source, files: list[Path]) -> dict[str, list[Row]]:
         except UserError as error:  # another program's file of that name
             warn(f"passed over {error}")
             continue
-        for row in _good_rows(source, file):
+        for row in read_rows(file):
             with noting(source.problems, row.place):
                 name = str(row_images(row.fields)[0]).replace("\\", "/")
                 rows[os.path.abspath(find_file(file.parent / name))].append(row)
@@ -116,14 +115,6 @@ def _text_beside(image: Path) -> str:
     with open_text(beside, errors="strict") as file:
         text = file.read()
     return text if any(map(str.isalpha, text)) else ""  # a detector's labels are numbers alone
-
-
-def _good_rows(source: Source, file: Path) -> Iterator[Row]:
-    for row in read_rows(file, keep_bad=True):
-        if row.problem:
-            source.problems.append(f"{row.place}: {row.problem}")
-        else:
-            yield row
 
 
 def _images(source: Source, row: Row, label: str) -> _Images:

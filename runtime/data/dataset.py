@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 from runtime.data.images import NO_IMAGE_ROOT, check_image, find_file, in_threads, parse_image, row_images, unpack_image
 from runtime.data.queries import LETTERS, Query, parse_query, row_queries
-from runtime.data.rows import Row, read_rows
+from runtime.data.rows import Row, noting, read_rows
 from runtime.data.shards import find_shards
-from runtime.errors import UserError, list_problems, warn
+from runtime.errors import UserError, warn
 
 _ROWS_AT_ONCE = 64  # bounds the embedded images that are in memory
 
@@ -73,62 +73,47 @@ def load_dataset(
     examples: list[Example] = []
     skipped: list[str] = []
     places: dict[str, int] = {}  # of the examples, by their images' hashes
-    hashes, example_of_row, digest, has_queries, uses_root = {}, [], hashlib.sha256(), False, False
+    example_of_row, digest, uses_root = [], hashlib.sha256(), False
     rows = _checked_rows(_parsed_rows(Path(path), image_root), unpack_to)
-    try:
-        for row in tqdm(rows, "Checking data", unit=" rows", leave=False, disable=None):
-            has_queries |= row.has_queries
-            if row.problems:
-                skipped.append("\n".join(f"{row.place}: {problem}" for problem in row.problems))
-                continue
-            uses_root |= isinstance(row.source, Path) and not Path(row.name).is_absolute()
-            place = places.setdefault(row.sha256, len(examples))
-            example_of_row.append(place)
-            if place == len(examples):
-                image = Path(unpack_to or image_root or Path(path).parent).absolute() / row.key
-                examples.append(Example(row.name, image, tuple(row.queries)))
-                hashes[image] = row.sha256
-            else:
-                examples[place] = replace(examples[place], queries=_joined(examples[place].queries, row.queries))
-            queries = [(query.question, query.options, query.answer) for query in row.queries]
-            digest.update(json.dumps([row.sha256, queries]).encode())
-    except UserError as error:
-        raise UserError("\n".join([*skipped, str(error)])) from None
+    for row, sha256 in tqdm(rows, "Checking data", unit=" rows", leave=False, disable=None):
+        if row.problems:
+            skipped.append("\n".join(row.problems))
+            continue
+        uses_root |= isinstance(row.source, Path) and not Path(row.name).is_absolute()
+        example_of_row.append(place := places.setdefault(sha256, len(examples)))
+        if place == len(examples):
+            image = Path(unpack_to or image_root or Path(path).parent).absolute() / row.key
+            examples.append(Example(row.name, image, tuple(row.queries)))
+        else:
+            joined = dict.fromkeys([*examples[place].queries, *row.queries])
+            examples[place] = replace(examples[place], queries=tuple(joined))
+        queries = [(query.question, query.options, query.answer) for query in row.queries]
+        digest.update(json.dumps([sha256, queries]).encode())
 
-    if skipped and not has_queries:
-        first = skipped[0].splitlines()[-1]
-        raise UserError(f"{first}. No row of {path} has queries, so it isn't training data; see docs/data.md")
     if not examples:
-        remedy = "fix the rows above, as --skip-bad-rows would leave nothing" if skipped else "add a row per image"
-        raise UserError(f"{list_problems(skipped)}\n{path}: no usable row; {remedy}".lstrip())
+        first = skipped[0].replace("\n", ". ") if skipped else "Add a row for each image"
+        raise UserError(f"{path}: no usable row of training data (docs/data.md). {first}")
     if skipped and not skip_bad_rows:
-        count = f"{len(skipped):,} of {len(skipped) + len(example_of_row):,} rows"
-        raise UserError(
-            "\n".join([*skipped, f"{count} can't be used. Fix them, or leave them out with --skip-bad-rows"])
-        )
+        count = f"{len(skipped):,} of {len(skipped) + len(example_of_row):,} rows can't be used"
+        raise UserError("\n".join([*skipped, f"{count}. Fix them, or leave them out with --skip-bad-rows"]))
     if image_root and not uses_root:
         warn(NO_IMAGE_ROOT.format(path))
+    hashes = {examples[place].image: sha256 for sha256, place in places.items()}
     return Dataset(examples, skipped, digest.hexdigest(), hashes, example_of_row)
-
-
-def _joined(held: tuple[Query, ...], more: list[Query]) -> tuple[Query, ...]:
-    return tuple(dict.fromkeys([*held, *more]))
 
 
 @dataclass
 class _ParsedRow:
     place: str
     name: str = ""
-    source: Path | bytes | None = None
+    source: Path | bytes = b""
     key: Path | str = ""  # a file's absolute path, or an embedded image's hash
-    sha256: str = ""  # of the image's bytes
-    has_queries: bool = False  # even bad ones
     queries: list[Query] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
-def _checked_rows(rows: Iterator[_ParsedRow], unpack_to: Path | None) -> Iterator[_ParsedRow]:
-    """Decode each distinct image once, several at a time."""
+def _checked_rows(rows: Iterator[_ParsedRow], unpack_to: Path | None) -> Iterator[tuple[_ParsedRow, str]]:
+    """Each row with the hash of its image. Each distinct image is decoded once, several at a time."""
 
     def check(source: Path | bytes) -> tuple[str, str | None]:
         sha256, problem = check_image(source, embedded=isinstance(source, bytes))
@@ -137,18 +122,14 @@ def _checked_rows(rows: Iterator[_ParsedRow], unpack_to: Path | None) -> Iterato
         return sha256, problem
 
     known: dict[Path | str, tuple[str, str | None]] = {"": ("", None)}  # by key; "" is a row with no image
-    for first in rows:
-        batch = [first]
-        try:
-            batch.extend(itertools.islice(rows, _ROWS_AT_ONCE - 1))
-        finally:  # the rows before a file's damage still get their messages
-            new = {row.key: row.source for row in batch if row.key not in known}
-            known.update(zip(new, in_threads(check, new.values()), strict=True))
-            for row in batch:
-                row.sha256, problem = known[row.key]
-                if problem:
-                    row.problems.append(problem)
-                yield row
+    while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        new = {row.key: row.source for row in batch if row.key not in known}
+        known.update(zip(new, in_threads(check, new.values()), strict=True))
+        for row in batch:
+            sha256, problem = known[row.key]
+            if problem:
+                row.problems.append(f"{row.place}: {problem}")
+            yield row, sha256
 
 
 def _parsed_rows(path: Path, image_root: Path | None) -> Iterator[_ParsedRow]:
@@ -157,33 +138,22 @@ def _parsed_rows(path: Path, image_root: Path | None) -> Iterator[_ParsedRow]:
         raise UserError(f"{path}: this folder has no Parquet shards; cccaption.py writes the queries for images")
     for file in shards or [path]:
         root = Path(image_root or file.parent).absolute()
-        for row in read_rows(file, keep_bad=True):
+        for row in read_rows(file):
             yield _parse_row(row, root, file.name + ":" if len(shards) > 1 else "")
 
 
 def _parse_row(row: Row, root: Path, shard: str) -> _ParsedRow:
-    if row.problem:
-        return _ParsedRow(row.place, problems=[row.problem])
     parsed = _ParsedRow(row.place)
-    try:
+    with noting(parsed.problems, row.place):
+        if not (queries := row_queries(row.fields)):
+            raise UserError('no queries; give "queries" (or "qas", "qa_list") as a list of at least one')
+        for number, fields in enumerate(queries, 1):
+            with noting(parsed.problems, f"{row.place}: query {number}"):
+                parsed.queries.append(parse_query(fields))
         if isinstance(image := parse_image(row_images(row.fields)), bytes):
             parsed.name, parsed.source = shard + row.place.rpartition(":")[2], image
             parsed.key = hashlib.sha256(image).hexdigest()
         else:
             parsed.name = image
             parsed.source = parsed.key = find_file(root / image.replace("\\", "/"))
-    except UserError as error:
-        parsed.problems.append(str(error))
-    try:
-        if not (queries := row_queries(row.fields)):
-            raise UserError('no queries; give "queries" (or "qas", "qa_list") as a list of at least one')
-    except UserError as error:
-        parsed.problems.append(str(error))
-        return parsed
-    parsed.has_queries = True
-    for number, fields in enumerate(queries, 1):
-        try:
-            parsed.queries.append(parse_query(fields))
-        except UserError as error:
-            parsed.problems.append(f"query {number}: {error}")
     return parsed

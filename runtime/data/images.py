@@ -21,6 +21,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 from runtime.data.values import parse_list, parse_text, pick_field
 from runtime.errors import UserError, warn
+from runtime.files import writing
 
 MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 256 * 2**20
@@ -143,12 +144,10 @@ def parse_image(image: Any) -> str | bytes:
 def unpack_image(data: bytes, folder: Path) -> Path:
     """Write an embedded image once, named by its SHA-256."""
     target = folder / hashlib.sha256(data).hexdigest()
-    try:
+    with writing(folder):
         if not target.is_file() or target.stat().st_size != len(data):  # as after a kill
             folder.mkdir(parents=True, exist_ok=True)
             target.write_bytes(data)
-    except OSError as error:
-        raise UserError(f"{folder}: can't unpack images ({error.strerror}); use a folder with room") from None
     return target
 
 
@@ -200,9 +199,7 @@ def decode_image(data: bytes, name: str) -> Image.Image:
         if image.width * image.height > MAX_IMAGE_PIXELS:
             raise Image.DecompressionBombError
         image.load()
-        with suppress(SyntaxError, TypeError, ValueError, struct.error):  # damaged EXIF leaves the pixels usable
-            ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        return upright_rgb(image)
     except Image.UnidentifiedImageError:
         raise UserError(f"{name} isn't an image in a known format; convert it to JPEG or PNG") from None
     except Image.DecompressionBombError:
@@ -237,11 +234,9 @@ def fit_image(image: Image.Image, max_pixels: int) -> Image.Image:
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """A copy of someone else's image, as `load_image` would give it."""
-    return _to_rgb(ImageOps.exif_transpose(image))
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
+    """In 8-bit RGB, with transparency on white. The image that is given is turned by its EXIF tag too."""
+    with suppress(SyntaxError, TypeError, ValueError, struct.error):  # damaged EXIF leaves the pixels usable
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:

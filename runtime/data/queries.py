@@ -77,8 +77,7 @@ def row_queries(fields: dict[str, Any]) -> list[Any]:
         return [fields | {"question": fields["problem"].replace("<image>", "")}]
     if fields.get("query") is not None and fields.get("label") is not None and not fields.get("question"):  # ChartQA
         return [fields | {"question": fields["query"], "answer": pick_field(fields, "answer", "label")}]
-    has_answer = fields.get("answer") is not None and fields.keys() & {"question", "options", "option", "choices", "A"}
-    return [fields] if has_answer or fields.get("question") is not None else []
+    return [] if pick_field(fields, "question", "answer", "answers") is None else [fields]
 
 
 def _decoded(queries: str) -> Any:
@@ -105,10 +104,12 @@ def parse_query(fields: object, allow_twice: bool = False) -> Query:
         if not inside:
             raise UserError('no options; add "options", or list them in the question as "A) ...", "B) ..."')
         options = lettered(inside)
-    answer = parse_answer(fields.get("answer"), options, has_letters)
+    answer = _parse_answer(fields.get("answer"), options, has_letters)
     stem = re.sub(f"{HEADING.pattern}$", "", question).rstrip() or question
     query = Query(parse_text(stem, '"question"'), _without_nan(list(options.values()), answer), answer)
-    return query if allow_twice else refuse_twice(query)
+    if not allow_twice and query.options.count(right := query.options[answer]) > 1:
+        raise UserError(f"the right option {reprlib.repr(right)} is listed twice; change or remove one")
+    return query
 
 
 def _without_nan(options: list[str], answer: int) -> tuple[str, ...]:
@@ -118,13 +119,7 @@ def _without_nan(options: list[str], answer: int) -> tuple[str, ...]:
     return tuple("None" if option == "nan" else option for option in options)
 
 
-def refuse_twice(query: Query) -> Query:
-    if query.options.count(right := query.options[query.answer]) > 1:
-        raise UserError(f"the right option {reprlib.repr(right)} is listed twice; change or remove one")
-    return query
-
-
-def parse_answer(value: object, by_letter: dict[str, str], has_letters: bool) -> int:
+def _parse_answer(value: object, by_letter: dict[str, str], has_letters: bool) -> int:
     answer, letters, options = parse_text(value, '"answer"'), list(by_letter), list(by_letter.values())
     if has_letters and answer in letters:
         return letters.index(answer)

@@ -11,7 +11,7 @@ import tomllib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +34,37 @@ _ROW_KEYS = _IMAGE_KEYS - {"images"} | {"caption", "queries", "question", "regio
 
 @dataclass(frozen=True)
 class Row:
-    """If it can't be read, `problem` says "cause; remedy" and `fields` is empty."""
-
     place: str  # "train.jsonl:7", or "train.parquet:row 7" where rows have no lines of their own; counted from 1
-    fields: dict[str, Any] = field(default_factory=dict)
-    problem: str | None = None
+    content: dict[str, Any] | str  # its fields or, if it can't be read, "cause; remedy"
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Use them inside `at` or `noting`, since a bad row raises here."""
+        if isinstance(self.content, str):
+            raise UserError(self.content)
+        return self.content
+
+
+@contextmanager
+def at(place: str, formats: str = "docs/benchmarks.md") -> Iterator[None]:
+    """Say where a problem lies, including one of a published format's fields being absent or of another type."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
+    except (AttributeError, IndexError, KeyError, TypeError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else f"a field has the wrong type ({error})"
+        raise UserError(f"{place}: {cause}; {formats} gives the formats") from None
+
+
+@contextmanager
+def noting(problems: list[str], place: str) -> Iterator[None]:
+    """Around one row. If it is bad, its problem is noted and reading goes on."""
+    try:
+        with at(place):
+            yield
+    except UserError as error:
+        problems.append(str(error))
 
 
 @contextmanager
@@ -62,26 +88,13 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: can't read it as TOML: {error}") from error
 
 
-def read_rows(path: Path, keep_bad: bool = False) -> Iterator[Row]:
-    """Yield the rows in order, whatever the file's suffix. A bad row raises UserError, unless `keep_bad` is set.
-
-    Damage that hides the later rows, and a newer format, always raise, or a part of the file would pass for all of it.
-    """
+def read_rows(path: Path) -> Iterator[Row]:
+    """The rows in order, whatever the file's suffix. Damage that hides later rows raises, and can't be skipped."""
     if header := find_header(path):
-        rows = _table_rows(path, *header)
-    elif (head := _head(path)).startswith(_PARQUET):
-        rows = _parquet_rows(path)
-    elif re.match(r"\s*+(\[|\{ *\n)", head):
-        rows = _array_rows(path)
-    else:
-        rows = _line_rows(path)
-    for row in rows:
-        if row.problem and not keep_bad:
-            raise UserError(f"{row.place}: {row.problem}")
-        # Other programs' rows have no version, and may use the key for something else, such as "jpeg".
-        if type(version := row.fields.get("format")) is int and version > ROW_FORMAT:
-            raise UserError(f"{row.place}: its format is {version}, and this version reads {ROW_FORMAT}; upgrade")
-        yield row
+        return _table_rows(path, *header)
+    if (head := _head(path)).startswith(_PARQUET):
+        return _parquet_rows(path)
+    return _array_rows(path) if re.match(r"\s*+(\[|\{ *\n)", head) else _line_rows(path)
 
 
 def _head(path: Path) -> str:
@@ -91,8 +104,11 @@ def _head(path: Path) -> str:
 
 def _row(place: str, value: object) -> Row:
     if not isinstance(value, dict):
-        return Row(place, problem="the row isn't a JSON object; write it as {...}")
-    return Row(place, value) if _characters(value) <= MAX_ROW_CHARACTERS else Row(place, problem=_TOO_LONG)
+        return Row(place, "the row isn't a JSON object; write it as {...}")
+    # Other programs' rows have no version, and may use the key for something else, such as "jpeg".
+    if type(version := value.get("format")) is int and version > ROW_FORMAT:
+        raise UserError(f"{place}: its format is {version}, and this version reads {ROW_FORMAT}; upgrade")
+    return Row(place, value if _characters(value) <= MAX_ROW_CHARACTERS else _TOO_LONG)
 
 
 def _characters(value: object) -> int:
@@ -100,9 +116,6 @@ def _characters(value: object) -> int:
     if isinstance(value, dict | list | tuple):
         return sum(map(_characters, value.values() if isinstance(value, dict) else value))
     return len(value) if isinstance(value, str) else 0
-
-
-# JSON
 
 
 def read_object(path: Path, ignored: Collection[str] = ()) -> dict[str, Any] | None:
@@ -129,12 +142,14 @@ def _line_rows(path: Path) -> Iterator[Row]:
             if len(line.rstrip("\n")) > MAX_ROW_CHARACTERS:
                 while line and not line.endswith("\n"):
                     line = file.readline(MAX_ROW_CHARACTERS)
-                yield Row(place, problem=_TOO_LONG)
+                yield Row(place, _TOO_LONG)
             elif line := line.lstrip("\ufeff").strip():  # files joined with `cat` keep their byte-order marks
                 try:
-                    yield _row(place, _decode(line))
+                    value = _decode(line)
                 except UserError as error:
-                    yield Row(place, problem=str(error))
+                    yield Row(place, str(error))
+                else:
+                    yield _row(place, value)
 
 
 def _array_rows(path: Path) -> Iterator[Row]:
@@ -166,9 +181,6 @@ def _decode(text: str, file: str = "", ignored: Collection[str] = ()) -> Any:
     raise UserError(f"{place if file else ''}invalid JSON ({cause}); repair it")
 
 
-# Parquet
-
-
 def _parquet_rows(path: Path) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
@@ -181,9 +193,6 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
                 yield _row(f"{path}:row {number}", row)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"{path}: damaged Parquet ({error}); download or write it again") from None
-
-
-# CSV and TSV
 
 
 def find_header(path: Path) -> tuple[int, str, list[str]] | None:
@@ -222,7 +231,7 @@ def _table_rows(path: Path, above: int, separator: str, header: list[str]) -> It
                 place, number = f"{path}:{number}", above + reader.line_num + 1
                 cells = [cell.strip() for cell in cells]
                 if any(cells[len(header) :]):
-                    yield Row(place, problem=f"more cells than columns; quote a cell that holds {separator!r}")
+                    yield Row(place, f"more cells than columns; quote a cell that holds {separator!r}")
                 elif any(cells) and cells != ["```"]:  # which ends a table that was pasted from Markdown
                     filled = {name: cell for name, cell in zip(header, cells, strict=False) if cell}
                     yield _table_row(place, dict.fromkeys(header) | filled)
@@ -242,5 +251,5 @@ def _table_row(place: str, fields: dict[str, Any]) -> Row:
             texts = ("".join(each.strip("[]'\" ").split()) for each in cell.split(","))
             fields["image"] = [base64.b64decode(text, validate=True) for text in texts]
         except ValueError:
-            return Row(place, problem="the image cell isn't base64; a spreadsheet may have cut it, so get it again")
+            return Row(place, "the image cell isn't base64; a spreadsheet may have cut it, so get it again")
     return _row(place, fields)

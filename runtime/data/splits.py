@@ -10,7 +10,7 @@ from typing import Any
 from runtime.data.copies import Fingerprint, Gallery, take_fingerprint
 from runtime.data.dataset import Dataset, Example, load_dataset
 from runtime.data.images import in_threads
-from runtime.errors import UserError
+from runtime.errors import UserError, warn
 from runtime.files import read_lines
 from runtime.progress import waiting
 from runtime.seeds import random_stream
@@ -44,6 +44,8 @@ def load_splits(
             print(*skipped, f"{path}: bad rows skipped: {len(skipped):,}", sep="\n", file=sys.stderr)
     if problems:
         raise UserError("\n".join(problems))
+    if settings.image_root and not loaded:
+        warn("--image-root has no effect on the built-in example")
     training = loaded[settings.data] if settings.data else load_dataset(EXAMPLE_FILE, image_root=example_photos())
     if not settings.val_data:
         return training, None if settings.data else training

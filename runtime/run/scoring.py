@@ -65,7 +65,7 @@ def _picture(image: Any, max_pixels: int, known: dict[Hashable, Picture]) -> Pic
     if isinstance(image, np.ndarray) and image.dtype == np.uint8:
         image = Image.fromarray(image)
     if isinstance(image, Image.Image):
-        image = upright_rgb(image)
+        image = upright_rgb(image.copy())
         return known.setdefault((image.size, image.tobytes()), Picture(make_processable(image, max_pixels)))
     source = image if isinstance(image, Path) else parse_image(_plain(image))
     if source not in known:

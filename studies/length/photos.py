@@ -10,7 +10,7 @@ from typing import Any
 
 from metrics.benchmarks.captions import Case
 from metrics.benchmarks.reading import UNPACK_COCO, read_benchmarks, read_coco, require_images
-from metrics.benchmarks.references import Reference, at
+from metrics.benchmarks.references import Reference
 from metrics.capture import WEIGHTS, capture, is_rich
 from metrics.commands.evaluation import require_scores
 from metrics.commands.settings import LARGE_JUDGE
@@ -24,7 +24,7 @@ from runtime.chat.endpoint import split_endpoint
 from runtime.chat.models import ChatModels
 from runtime.chat.workers import plan_workers
 from runtime.cluster import Cluster
-from runtime.data.rows import read_rows
+from runtime.data.rows import at, read_rows
 from runtime.data.sentences import sentences_as_written
 from runtime.data.values import parse_text
 from runtime.errors import UserError

@@ -6,7 +6,7 @@ import pytest
 from metrics import capture as capture_module
 from metrics.benchmarks.references import SceneGraph
 from metrics.capture import capture, capture_scores, is_rich, match, match_graphs
-from metrics.chair import _phrases, chair, mentions
+from metrics.chair import _PHRASES, chair, mentions
 from metrics.halfscore import entries, errors, halfscore
 from metrics.scene_graphs import graph_from_factual, normalise
 from metrics.wordnet import WordNet
@@ -69,7 +69,7 @@ def test_mentions(text, classes):
 
 
 def test_every_coco_class_names_itself():
-    classes = set(_phrases().values()) - {None}
+    classes = set(_PHRASES.values()) - {None}
     assert len(classes) == 80
     assert all(mentions(f"the {name}") == [(name, name)] for name in classes)
 

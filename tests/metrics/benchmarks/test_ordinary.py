@@ -90,6 +90,11 @@ def test_a_format_without_splits_says_so(tmp_path, capsys, kind):
         assert "has no split 'test'" in str(error)
 
 
+def test_a_split_may_be_spelled_in_several_ways(tmp_path):
+    path = save("CSV", tmp_path, [("red.png", "Test", "Red."), *ROWS])
+    assert descriptions(path, split="test") == ["Blue.", "Red."]
+
+
 def test_a_files_name_may_be_its_split(tmp_path):
     path = write(tmp_path / "test.jsonl", [{"image": "a.png", "caption": "A."}])
     assert descriptions(path, split="test") == ["A."]

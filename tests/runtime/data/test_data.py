@@ -287,7 +287,7 @@ def test_parquet_unpacks_embedded_images_once(write, tmp_path):
     inode = unpacked.stat().st_ino
     load_dataset(path, unpack_to=tmp_path / "images")
     assert unpacked.stat().st_ino == inode
-    assert "can't unpack" in problems(path, unpack_to=tmp_path / "a.png", skip_bad_rows=True)[0]
+    assert "can't write" in problems(path, unpack_to=tmp_path / "a.png", skip_bad_rows=True)[0]
 
 
 def test_an_embedded_image_wins_over_a_file_name_beside_it(tmp_path):
@@ -345,7 +345,7 @@ def test_lists_of_different_lengths_are_refused(write):
 
 def test_captions_given_as_training_data_get_one_line(write):
     (message,) = problems(write(*[json.dumps({"image": f"{i}.png", "caption": "A cup."}) for i in range(30)]))
-    assert "it isn't training data" in message
+    assert "no usable row of training data" in message and "data:1: no queries" in message
 
 
 def test_rows_about_one_image_are_merged_under_any_name(write, tmp_path):

@@ -205,9 +205,17 @@ def decode_image(data: bytes, name: str) -> Image.Image:
     except Image.DecompressionBombError:
         raise UserError(f"{name} {_TOO_MANY_PIXELS}") from None
     except Exception as error:  # Pillow's decoders raise many kinds of error on a damaged file
-        if isinstance(error, MemoryError) or "out of memory" in str(error):  # no UserError, which could be skipped
+        if isinstance(error, MemoryError) or _lacks_memory():  # no UserError, which could be skipped
             raise MemoryError(f"There was too little to decode {name}; free some, or shrink the image") from None
         raise UserError(f"{name} can't be decoded ({error}); replace it with an intact copy") from None
+
+
+def _lacks_memory() -> bool:
+    """Some decoders report damage when they can't allocate, so this asks for what the largest image would need."""
+    with suppress(MemoryError):
+        np.empty(8 * MAX_IMAGE_PIXELS, np.uint8)
+        return False
+    return True
 
 
 def fit_image(image: Image.Image, max_pixels: int) -> Image.Image:

@@ -63,7 +63,7 @@ def row_queries(fields: dict[str, Any]) -> list[Any]:
     reward = fields.get("reward_model")
     truth = reward.get("ground_truth") if isinstance(reward, dict) else None  # verl's place for them
     queries = pick_field(fields, "queries", "qas", "qa_list") or truth
-    if isinstance(queries, str) and (queries is not truth or queries.lstrip().startswith(("[", "{"))):
+    if isinstance(queries, str) and (queries.lstrip().startswith(("[", "{")) or queries != truth):
         queries = _decoded(queries)
     if isinstance(queries, dict):  # `datasets` saves a Sequence as a list for each field
         columns = {name: column for name, column in queries.items() if column is not None}

@@ -67,7 +67,7 @@ def test_files_as_windows_saves_them_give_the_same_captions(files):
         ("narratives", [{"image_id": "77", "caption": "A."}], "0 a long one"),
         ("sharegpt4v", "", "bad: no rows"),
         ("sharegpt4v", [{"image": "coco/train2017/1.jpg"}], r"bad:1: 'conversations' is missing; docs/length\.md"),
-        ("sharegpt4v", json.dumps([conversation(1, "A.", "B.")], indent=1), r"bad:2: it has 2 turns"),
+        ("sharegpt4v", json.dumps([conversation(1, "A.", "B.")], indent=1), r"bad:row 1: it has 2 turns"),
         ("genome", [{"image_id": 1, "objects": []}], r"needs image_data\.json"),
         ("genome", [{"image_id": 1, "coco_id": None}], "both regions and a scene graph"),
     ],

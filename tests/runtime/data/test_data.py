@@ -233,8 +233,10 @@ def test_a_table_is_the_same_data(write):
     assert table == load_dataset(write(LINE)).digest
 
 
-def test_too_little_memory_is_never_skipped_as_damage(write, monkeypatch):
-    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", mock.Mock(side_effect=MemoryError))
+@pytest.mark.parametrize("error", [MemoryError(), OSError("could not create decoder object")], ids=["PNG", "WebP"])
+def test_too_little_memory_is_never_skipped_as_damage(write, monkeypatch, error):
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", mock.Mock(side_effect=error))
+    monkeypatch.setattr("runtime.data.images.MAX_IMAGE_PIXELS", 2**55)  # more than any computer has room for
     with pytest.raises(SystemExit, match=r"Out of memory.*a\.png"), user_errors():
         load_dataset(write(LINE), skip_bad_rows=True)
 

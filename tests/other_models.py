@@ -1,7 +1,10 @@
 """Tiny random models that have no family: linear attention, tiles, and a sliding window with a two-way image."""
 
+from functools import partial
+
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from studies.random_models import _TEMPLATE, _TINY_TEXT, _TINY_VISION, _tokenizer
 
@@ -10,16 +13,15 @@ _VIT = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num
 _SIZE = {"height": 32, "width": 32}
 
 
-def save_other_model(folder, kind):
+def save_other_model(folder, kind, image_tokens=4):
     build, tokens = {
         "qwen3_5": (_qwen, ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]),
         "internvl": (_internvl, ["<img>", "</img>", "<IMG_CONTEXT>", "<video>"]),
-        "gemma3": (
-            _gemma,
-            ["<start_of_image>", "<end_of_image>", "<image_soft_token>", "\n", "\n\n", "\n\n\n", "\n\n\n\n"],
-        ),
+        "gemma3": (partial(_gemma, image_tokens), ["<start_of_image>", "<end_of_image>", "<image_soft_token>"]),
     }[kind]
     tokenizer = _tokenizer(tokens, (), 0)
+    if kind == "gemma3":
+        tokenizer.add_tokens(["\n" * count for count in (1, 2, 3, 4)])
     text = _TINY_TEXT | {"vocab_size": len(tokenizer), "initializer_range": 0.1, "head_dim": 32}
     text |= {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "pad_token_id": None}
     config, processor = build(tokenizer, text, tokens, tokenizer.convert_tokens_to_ids(tokens))
@@ -28,6 +30,10 @@ def save_other_model(folder, kind):
     if kind == "gemma3":  # it starts at zero, which would leave the model blind
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
     model.save_pretrained(folder)
+    if kind == "gemma3":  # the published files' names, which transformers changes as it loads them
+        weights = load_file(path := folder / "model.safetensors")
+        weights = {name.replace("tower.", "tower.vision_model."): each.clone() for name, each in weights.items()}
+        save_file(weights, path, {"format": "pt"})
     processor.save_pretrained(folder)
     return str(folder)
 
@@ -63,14 +69,14 @@ def _internvl(tokenizer, text, tokens, ids):
     return config, transformers.InternVLProcessor(image, tokenizer, video, image_seq_length=4, chat_template=template)
 
 
-def _gemma(tokenizer, text, tokens, ids):
+def _gemma(image_tokens, tokenizer, text, tokens, ids):
     names = ("boi_token", "eoi_token", "image_token")
-    tokenizer._set_model_specific_special_tokens(dict(zip(names, tokens, strict=False)))
+    tokenizer._set_model_specific_special_tokens(dict(zip(names, tokens, strict=True)))
     config = transformers.Gemma3Config(
         text_config=text | {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
         vision_config=_VIT | {"image_size": 32, "patch_size": 8, "vision_use_head": False},
-        mm_tokens_per_image=4,
-        **dict(zip(("boi_token_index", "eoi_token_index", "image_token_index"), ids, strict=False)),
+        mm_tokens_per_image=image_tokens,
+        **dict(zip(("boi_token_index", "eoi_token_index", "image_token_index"), ids, strict=True)),
     )
     image, template = transformers.Gemma3ImageProcessor(size=_SIZE), _TEMPLATE.replace("IMAGE", tokens[0])
-    return config, transformers.Gemma3Processor(image, tokenizer, template, image_seq_length=4)
+    return config, transformers.Gemma3Processor(image, tokenizer, template, image_seq_length=image_tokens)

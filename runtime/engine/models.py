@@ -18,7 +18,7 @@ from runtime.data.images import Picture, fit_image
 from runtime.engine.cpu import avoid_mkl
 from runtime.engine.families import Family, find_family
 from runtime.engine.segments import attention_by_segments
-from runtime.engine.weights import load_merged, load_weights
+from runtime.engine.weights import load_merged, load_weights, saved_names, without_adapter
 from runtime.errors import UserError
 from runtime.identity import adapter_chain
 
@@ -95,6 +95,9 @@ class ModelSpec:
     def __init__(self, name: str, max_pixels: int = 1024**2, revision: str | None = None, packing: bool = True) -> None:
         self.name, self.max_pixels, self.revision = name, max_pixels, revision
         self.base, self.base_revision, self.adapters = adapter_chain(name, revision)
+        if self.base in self.adapters:
+            self.base = without_adapter(self.base)
+        self.saved_names: dict[str, str] = {}  # of the weights in its files, known once it has been loaded
         self.config = config = read_config(name, revision)
         self.text_config, self.sees = config.get_text_config(), hasattr(config, "vision_config")
         self.context: int = getattr(self.text_config, "max_position_embeddings", sys.maxsize)
@@ -136,6 +139,7 @@ class ModelSpec:
             # transformers keeps a head that the files hold, even where the config says that it is tied.
             for config in (self.config, self.text_config, model.config, model.config.get_text_config()):
                 config.tie_word_embeddings = False
+        self.saved_names = saved_names(model)
         self.family.adapt(model)
         avoid_mkl(model)
         return model

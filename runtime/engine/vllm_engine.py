@@ -81,7 +81,7 @@ def start_llm(model: ModelSpec, context: int, dtype: torch.dtype, **options: Any
         tokenizer_revision=model.base_revision,
         dtype=dtype,
         max_model_len=context,
-        load_format="dummy" if model.adapters else "safetensors",  # the merged weights are handed over later
+        load_format="safetensors",
         generation_config="vllm",  # not the model's top-k or repetition penalty
         seed=0,
         **options,
@@ -216,7 +216,8 @@ class VllmEngine(Engine):
         return scores
 
     def _load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        renamed = ((self.spec.saved_names.get(name, name), tensor) for name, tensor in weights)  # vLLM knows the files'
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": renamed})
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds results of the old weights")
         self._llm.llm_engine.reset_encoder_cache()

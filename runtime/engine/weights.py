@@ -1,7 +1,9 @@
 """Load a model's weights as they were saved, by us or by other tools, or say in one line what is wrong with them."""
 
+import atexit
 import logging
 import os
+import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -41,16 +43,30 @@ def _is_no_load_report(record: logging.LogRecord) -> bool:
     return "LOAD REPORT" not in record.getMessage()
 
 
+def without_adapter(folder: str) -> str:
+    """Links to the other files of a folder that holds a model and an adapter. Loaders would read the adapter's too."""
+    bare = tempfile.mkdtemp(prefix="base-of-adapter-")
+    atexit.register(shutil.rmtree, bare, ignore_errors=True)
+    for path in Path(folder).resolve().iterdir():
+        if not path.name.startswith("adapter_"):
+            Path(bare, path.name).symlink_to(path)
+    return bare
+
+
+def saved_names(model: Any) -> dict[str, str]:
+    """The name that each weight had in the model's files, where transformers only renamed it."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    blanks = {name: torch.empty_like(tensor, device="meta") for name, tensor in model.state_dict().items()}
+    names = {tensor: name for name, tensor in blanks.items()}
+    return {names[each]: saved for saved, each in revert_weight_conversion(model, blanks).items() if each in names}
+
+
 def load_merged(loader: Any, base: str, adapters: list[str], dtype: torch.dtype, **options: Any) -> Any:
     """`base` with peft's `adapters` merged into it in turn, in fp32."""
     import peft
 
-    with tempfile.TemporaryDirectory() as bare:
-        if base in adapters:  # one folder holds both, and transformers would attach the adapter by itself
-            for path in Path(base).resolve().iterdir():
-                if not path.name.startswith("adapter_"):
-                    Path(bare, path.name).symlink_to(path)
-        model = load_weights(loader, bare if base in adapters else base, dtype=torch.float32, **options)
+    model = load_weights(loader, base, dtype=torch.float32, **options)
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     if is_tied := head.weight is embeddings.weight:  # or an adapter of one would change both
         head.weight = torch.nn.Parameter(head.weight.detach().clone())

@@ -31,7 +31,7 @@ from tests.helpers import (
     same_weights,
     start,
 )
-from tests.other_models import OTHERS
+from tests.other_models import OTHERS, save_other_model
 
 # Runs the command lines in its argument in turn, so that the ranks start only once.
 SEVERAL_RUNS = """
@@ -108,20 +108,20 @@ def test_two_ranks_learn_what_one_does_and_resume_with_and_without_lora(settings
 
 @pytest.mark.vllm
 @pytest.mark.parametrize("kind", OTHERS)
-def test_vllm_follows_the_trainer_and_judges_as_its_forward_pass_does(settings, models, monkeypatch, kind):
-    kept, load = [], grpo.load_models
+def test_vllm_follows_the_trainer_and_judges_as_its_forward_pass_does(settings, tmp_path, monkeypatch, kind):
+    """vLLM's CPU build has linear attention only in bf16, and no two-way attention among Gemma's image tokens."""
+    precision, gap = ("bf16", 0.03) if kind == "qwen3_5" else ("fp32", 2e-3)
+    name, kept, load = save_other_model(tmp_path / kind, kind, image_tokens=1), [], grpo.load_models
     monkeypatch.setattr(grpo, "load_models", lambda *arguments: kept.append(load(*arguments)) or kept[0])
-    s = all_roles(settings, models[kind], engine="vllm", alpha=1, lora_rank=2, images_per_step=2)
+    s = all_roles(settings, name, engine="vllm", precision=precision, alpha=1, lora_rank=2, images_per_step=2)
     grpo.train(s, Judges(LetterJudge()))
     lines = read_lines(s.out / "metrics.jsonl")
-    assert lines[1]["kl"] > 1e-2 and max(line["logprob_gap"] for line in lines) < 2e-3
+    assert lines[1]["kl"] > 1e-2 and max(line["logprob_gap"] for line in lines) < gap
 
     engine, final = kept[0][0].engines["policy"], loaded(s.out / "final")
-    letters = [
-        plain_logprobs(engine.spec, final, noise(0), "Which?", ids) for ids in engine.spec.encode_text(["A", "B"])
-    ]
-    wanted = torch.cat(letters).softmax(0).tolist()
-    assert engine.choose([Prompt("Which?", noise(0))], [["A", "B"]]) == [approx(wanted, abs=2e-3)]
+    letters = engine.spec.encode_text(["A", "B"])
+    wanted = torch.cat([plain_logprobs(engine.spec, final, noise(0), "Which?", ids) for ids in letters]).softmax(0)
+    assert engine.choose([Prompt("Which?", noise(0))], [["A", "B"]]) == [approx(wanted.tolist(), abs=gap)]
 
 
 def test_no_packing_takes_the_same_steps_and_never_packs(settings, models, tmp_path, monkeypatch):

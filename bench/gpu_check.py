@@ -32,7 +32,6 @@ from runtime.cluster.footprint import DIMENSIONS
 from runtime.cluster.memory import GIB
 from runtime.engine.models import ModelSpec
 from runtime.engine.packing import next_logits, pack, packed_forward, pixel_inputs
-from runtime.engine.segments import attention_by_segments
 from runtime.files import read_lines, write_lines
 from runtime.settings import cli, flag
 from studies.random_models import save_random_model
@@ -40,7 +39,6 @@ from studies.random_models import save_random_model
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}  # dense bf16
 _GROUP, _IMAGES = grpo.Settings.group_size, 4
 _POLICY = DIMENSIONS[grpo.Settings.policy]
-_LARGE_JUDGE_GIB = 62  # the weights of evaluation's Qwen3-VL-32B
 
 
 @dataclass(frozen=True)
@@ -58,21 +56,21 @@ _SIZES = {
 
 
 def _compare_passes(folder: Path, size: _Size, peak_tflops: float | None) -> dict[str, Any]:
-    """Build the model, then run one group forward and backward in bf16: by segments, masked and unpacked."""
+    """Build the model, then run one group forward and backward in bf16: packed and plain."""
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     torch.backends.cuda.enable_cudnn_sdp(False)  # as `Cluster` does in a real run
     with device:
         save_random_model(folder, "qwen3_vl", dtype=torch.bfloat16, **size.model)
     spec = ModelSpec(str(folder), size.side**2)
-    model: Any = spec.load(torch.bfloat16, attn_implementation=attention_by_segments()).to(device)
+    model: Any = spec.load(torch.bfloat16).to(device)
     group: list[Any] = random_group(spec, size.side, size.caption_tokens)
     (batch,), context = pack(group, 10**6), group[0].context
     pixels = pixel_inputs(spec, [group[0].picture], device)
     weights = torch.linspace(-1, 2, _GROUP, device=device)[:, None] / size.caption_tokens
 
-    def packed(by_segments: bool = True) -> Tensor:
-        logp = packed_forward(spec, model, batch, grpo.token_logprobs, False, by_segments).view(_GROUP, -1)
+    def packed() -> Tensor:
+        logp = packed_forward(spec, model, batch, grpo.token_logprobs, False, by_segments=True).view(_GROUP, -1)
         (logp * weights).sum().backward()
         return logp.detach()
 
@@ -119,7 +117,6 @@ def _compare_passes(folder: Path, size: _Size, peak_tflops: float | None) -> dic
         "gradient_difference": _difference(gradient, plain_gradient),
         "packed": ours,
         "plain": theirs,
-        "dense_mask": measure(lambda: packed(by_segments=False))[2],
         "speedup": theirs["seconds"] / ours["seconds"],
         "model_tflops": tflops,
         "model_flop_utilisation": tflops / peak_tflops if peak_tflops else None,
@@ -277,10 +274,6 @@ def main(
             for precision, model in (models | {"fp32": folder / "lora" / "final"}).items():
                 arguments = model, precision, folder / "0.png", chosen.side
                 result["evaluation"][precision] = in_own_process(start_evaluation, *arguments)
-    if on_gpu:
-        result["gib_left_by_32b_judge"] = (
-            0.9 * torch.cuda.get_device_properties(0).total_memory / GIB - _LARGE_JUDGE_GIB
-        )
     checks = _checks(result)
     failed = [check for check, passed in checks.items() if passed is False]
     result |= {"engine": engine, "minutes": (time.perf_counter() - start) / 60, "failed": failed}

@@ -1,7 +1,6 @@
 """A model under training: its forward passes and its whole weights, however it is sharded."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -22,10 +21,10 @@ from runtime.engine.packing import (
     Row,
     make_rows,
     packed_forward,
+    side_by_side,
     without_placeholders,
 )
 from runtime.engine.plain import model_inputs
-from runtime.engine.segments import attention_by_segments
 from runtime.errors import UserError
 
 
@@ -69,8 +68,7 @@ class Policy:
         if cluster.size > 1 and not self.sharded:
             raise ValueError("Several ranks share their gradients only through FSDP, so give them `grpo.fsdp_plugin`")
         self.stored = dtype if self.sharded and (lora_rank or not trainable) else torch.float32
-        attention = attention_by_segments() if spec.packs else None
-        self.model: Any = spec.load(self.stored, attn_implementation=attention).requires_grad_(trainable)
+        self.model: Any = spec.load(self.stored).requires_grad_(trainable)
         if train_only:
             getattr(self.model.requires_grad_(False).base_model, train_only).requires_grad_(True)
         if freeze_vision:
@@ -106,8 +104,10 @@ class Policy:
         chosen = {row: continuations[row] for row in (range(len(continuations)) if rows is None else rows)}
         if self.spec.packs:
             batches = fill_passes(make_rows(chosen, budget), budget, self._image_tokens)
-        else:
-            batches = plain_passes(chosen, budget)
+        else:  # one image to a pass
+            sizes = {row: len(each.context + each.tokens) for row, each in chosen.items()}
+            passes = side_by_side(chosen, sizes.__getitem__, budget, lambda row: chosen[row].picture)
+            batches = [Batch([Row(None, members=own)], [chosen[row] for row in own]) for own in passes]
         missing = max(self.cluster.gather([len(batches)])) - len(batches)
         if missing:
             (ids,) = self.spec.encode([Prompt("", self._blank)])
@@ -186,20 +186,6 @@ def fill_passes(rows: list[Row], budget: int, image_tokens: Callable[[Row], int]
             passes.append([row])
     passes.sort(key=lambda rows: -sum(len(row.ids) for row in rows))
     return [Batch(rows) for rows in passes]
-
-
-def plain_passes(continuations: dict[int, Continuation], budget: int) -> list[Batch]:
-    """Passes about one image each, of at most `budget` tokens with their padding, unless one caption has more."""
-    by_image = defaultdict(list)
-    for index, each in continuations.items():
-        by_image[each.picture].append(index)
-    batches = []
-    for picture, indices in by_image.items():
-        size = max(1, budget // max(len(continuations[i].context + continuations[i].tokens) for i in indices))
-        for start in range(0, len(indices), size):
-            members = indices[start : start + size]
-            batches.append(Batch([Row(picture, members=members)], [continuations[i] for i in members]))
-    return batches
 
 
 def gathered(tensor: Any) -> Tensor:

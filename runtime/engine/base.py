@@ -28,7 +28,7 @@ class Completion(Continuation):
     truncated: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Request:
     """A tokenised prompt with its branches: a seed for each sample, or the tokens of each candidate."""
 

@@ -11,9 +11,9 @@ plain forward for each sequence, but whatever they share is computed once.
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from runtime.engine.segments import find_segments
 
 LOGITS_PER_CHUNK = 2**26  # 256 MiB in fp32
 
+_T = TypeVar("_T")
 Readout = Callable[[Tensor, Tensor], Tensor]  # logits [T, V] and the tokens [T] they predict, to [T]
 
 
@@ -62,14 +63,22 @@ class Batch:
 
 def pack(continuations: Sequence[Continuation], budget: int) -> list[Batch]:
     """Batches of at most `budget` tokens, padding included. A longer sequence gets a batch to itself."""
-    batches: list[Batch] = []
-    for row in make_rows(dict(enumerate(continuations)), budget):
-        rows = [*batches[-1].rows, row] if batches else []
-        if rows and len(rows) * max(len(each.ids) for each in rows) <= budget:
-            batches[-1].rows.append(row)
+    rows = make_rows(dict(enumerate(continuations)), budget)
+    return [Batch(each) for each in side_by_side(rows, lambda row: len(row.ids), budget)]
+
+
+def side_by_side(
+    items: Iterable[_T], size: Callable[[_T], int], budget: int, kind: Callable[[_T], Hashable] = lambda _: None
+) -> list[list[_T]]:
+    """Batches of items of one `kind` that fit `budget` when all are padded to the `size` of the largest."""
+    by_kind = defaultdict[Hashable, list[list[_T]]](list)
+    for item in items:
+        batches = by_kind[kind(item)]
+        if batches and (len(batches[-1]) + 1) * max(map(size, [*batches[-1], item])) <= budget:
+            batches[-1].append(item)
         else:
-            batches.append(Batch([row]))
-    return batches
+            batches.append([item])
+    return [batch for batches in by_kind.values() for batch in batches]
 
 
 def make_rows(continuations: dict[int, Continuation], budget: int) -> list[Row]:

@@ -2,9 +2,8 @@
 
 import copy
 import functools
-import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from runtime.data.images import Picture
 from runtime.engine.base import Request, Sample
 from runtime.engine.models import ModelSpec
-from runtime.engine.packing import without_placeholders
+from runtime.engine.packing import side_by_side, without_placeholders
 from runtime.errors import UserError, import_extra
 from runtime.seeds import random_stream
 
@@ -62,8 +61,9 @@ def score(spec: ModelSpec, model: Any, requests: list[Request]) -> list[list[flo
         for j, tokens in enumerate(request.candidates):
             rows[request.picture, (*request.context, *tokens[:-1])].append((i, j))
     totals = [[0.0] * len(request.candidates) for request in requests]
-    for batch in _batches(spec, rows):
-        width = max(len(ids) for _, ids in batch)
+    longest_first = sorted(rows, key=lambda row: -len(row[1]))
+    for batch in side_by_side(longest_first, lambda row: len(row[1]), _SCORED_TOKENS, lambda row: shape(spec, row[0])):
+        width = len(batch[0][1])
         kept = width + 1 - min(len(requests[i].context) for row in batch for i, _ in rows[row])
         inputs = model_inputs(spec, model, [(picture, list(ids)) for picture, ids in batch])
         logits = model(**inputs, use_cache=False, logits_to_keep=kept).logits[:, -kept:]
@@ -73,17 +73,6 @@ def score(spec: ModelSpec, model: Any, requests: list[Request]) -> list[list[flo
                 first, tokens = len(requests[i].context) - 1 - (width - kept), requests[i].candidates[j]
                 totals[i][j] = sum(logprobs[place, token].item() for place, token in enumerate(tokens, first))
     return totals
-
-
-def _batches(spec: ModelSpec, rows: Iterable[tuple[Picture | None, tuple[int, ...]]]) -> list[list[Any]]:
-    """The longest rows first, so that those in a batch need little padding."""
-    by_shape = defaultdict[Hashable, list[list[Any]]](list)
-    for row in sorted(rows, key=lambda row: -len(row[1])):
-        batches = by_shape[shape(spec, row[0])]
-        if not batches or (len(batches[-1]) + 1) * len(batches[-1][0][1]) > _SCORED_TOKENS:
-            batches.append([])
-        batches[-1].append(row)
-    return list(itertools.chain(*by_shape.values()))
 
 
 def sample(spec: ModelSpec, model: Any, requests: list[Request]) -> list[Sample]:

@@ -1,7 +1,7 @@
 """The engine that runs anywhere: transformers, reading each image and each shared prefix once if it packs."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from runtime.engine.packing import (
     pack,
     packed_forward,
     padded_inputs,
+    side_by_side,
 )
 from runtime.errors import UserError
 from runtime.seeds import random_stream
@@ -38,27 +39,26 @@ class TransformersEngine(Engine):
 
     @torch.no_grad()
     def _sample(self, requests: list[Request]) -> list[Sample]:
-        kinds = defaultdict(list)  # requests that can be decoded together, by index
-        for i, each in enumerate(requests):
-            packs = self.spec.packs and not each.schema
-            shape = None if packs else (bool(each.schema), plain.shape(self.spec, each.picture))
-            kinds[packs, each.max_new_tokens, each.temperature, shape].append(i)
-        samples = defaultdict[int, list[Sample]](list)
-        for (packs, max_new_tokens, temperature, _), members in kinds.items():
-            cost = max(len(requests[i].seeds) * (len(requests[i].context) + max_new_tokens) for i in members)
-            size = max(1, CACHE_TOKENS // cost)
-            for start in range(0, len(members), size):
-                batch = [requests[i] for i in members[start : start + size]]
-                owners = [i for i in members[start : start + size] for _ in requests[i].seeds]
-                with computing_in(self.dtype, self.model):
-                    if packs:
-                        drawn = self._decode(batch, max_new_tokens, temperature)
-                    else:
-                        with prepacked(self.model, len(owners), self.dtype):
-                            drawn = plain.sample(self.spec, self.model, batch)
-                for i, sample in zip(owners, drawn, strict=True):
-                    samples[i].append(sample)
-        return [sample for i in sorted(samples) for sample in samples[i]]
+        def kind(request: Request) -> Hashable:
+            is_plain = request.schema or not self.spec.packs
+            shape = plain.shape(self.spec, request.picture) if is_plain else None
+            return request.max_new_tokens, request.temperature, bool(request.schema), shape
+
+        def cost(request: Request) -> int:
+            return len(request.seeds) * (len(request.context) + request.max_new_tokens)
+
+        samples = defaultdict(list)
+        for batch in side_by_side(requests, cost, CACHE_TOKENS, kind):
+            first, owners = batch[0], [request for request in batch for _ in request.seeds]
+            with computing_in(self.dtype, self.model):
+                if self.spec.packs and not first.schema:
+                    drawn = self._decode(batch, first.max_new_tokens, first.temperature)
+                else:
+                    with prepacked(self.model, len(owners), self.dtype):
+                        drawn = plain.sample(self.spec, self.model, batch)
+            for request, sample in zip(owners, drawn, strict=True):
+                samples[request].append(sample)
+        return [sample for request in requests for sample in samples[request]]
 
     def _decode(self, requests: list[Request], max_new_tokens: int, temperature: float) -> list[Sample]:
         """Read each prompt once, give each of its samples a copy of the cache, and decode them all together.

@@ -5,7 +5,7 @@ import functools
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import nn
@@ -25,7 +25,7 @@ class Workload(Protocol):
 
     policy: str
     prompt: str
-    precision: str | None
+    precision: Literal["bf16", "fp32"] | None
     freeze_vision: bool
     lora_rank: int
     beta: float
@@ -37,8 +37,8 @@ class Workload(Protocol):
     micro_batch_tokens: int
     activation_checkpointing: bool
     packing: bool
-    preset: str
-    engine: str | None
+    preset: Literal["paper", "one-gpu", "small"]
+    engine: Literal["vllm", "transformers"] | None
     processes: int | None
     plan: str | None
     force: bool

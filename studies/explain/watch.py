@@ -78,7 +78,7 @@ def _tokens(calls: list[Any], trainer: grpo.Trainer, group: Group, c: int, after
     caption = group.captions[c]
     length = len(caption.tokens)
     for call in calls:
-        logp, old_logp, _, engine_logp, _, _, weights, mask, s = call
+        logp, old_logp, ref, engine_logp, entropy, advantages, weights, mask, s = call
         for row in range(len(logp)):
             if engine_logp[row, mask[row]].tolist() != torch.tensor(caption.logprobs).tolist():
                 continue
@@ -87,7 +87,9 @@ def _tokens(calls: list[Any], trainer: grpo.Trainer, group: Group, c: int, after
             for t in range(length):
                 only = torch.zeros_like(mask)
                 only[row, t] = True
-                parts[t], figures = grpo.grpo_loss(*call[:-2], only, s)
+                parts[t], figures = grpo.grpo_loss(
+                    logp, old_logp, ref, engine_logp, entropy, advantages, weights, only, s
+                )
             texts = [trainer.policy.spec.tokenizer.decode([token]) for token in caption.tokens]
             old, new, kl = (each[row, :length].cpu() for each in (old_logp, logp, figures["kl"]))
             return Tokens(texts, old, new, kl, weights[row].item(), parts, after[:length].cpu())

@@ -122,7 +122,8 @@ def test_from_benchmark_tables_to_a_comparison(tmp_path, capsys):
     assert page.sources == ["data:image/png;"] + ["data:image/jpeg"] * 3
     assert "script" not in page.tags and HOSTILE in page.text
     assert "It is red." in page.marked and "Missed: Colour? (blue)" in page.text
-    assert "report of its own" in refusal("compare", *tmp_path.glob("*/prism"), "--out", tmp_path / "blind" / "prism")
+    onto_a_result = ["--allow-mismatch", "--out", tmp_path / "blind" / "prism"]
+    assert "holds a result" in refusal("compare", *tmp_path.glob("*/prism"), *onto_a_result)
 
 
 def test_arena_on_caparena_files(images, tmp_path):

@@ -59,10 +59,10 @@ def test_what_isnt_typed_is_taken_over_and_named(s, runs, command, capsys):
 
 @pytest.mark.parametrize("way", ["command", "program"])
 def test_a_changed_preset_or_prompt_leaves_a_run_as_it_began(s, runs, command, monkeypatch, capsys, way):
-    monkeypatch.setitem(grpo.PRESETS, "paper", replace(grpo.PRESETS["paper"], beta=0.5))
+    monkeypatch.setitem(grpo.PRESETS, "paper", replace(grpo.PRESETS["paper"], beta=0.5, precision="bf16"))
     monkeypatch.setitem(judges.PROMPTS, "letter", "{caption} {question} {options}")
     monkeypatch.setitem(judges.PROMPTS, "new", "A prompt that the run never had")
-    command(*flags(s)) if way == "command" else grpo.train(replace(s, beta=0.5))
+    command(*flags(s)) if way == "command" else grpo.train(replace(s, beta=0.5, precision="bf16"))
     assert ends_as_it_would_have(s, runs)
     printed = capsys.readouterr().err
     assert printed.count("--beta 0.01") == 1 and "the prompt 'letter'" in printed and "'new'" not in printed

@@ -42,7 +42,7 @@ def _qwen(tokenizer, text, tokens, ids):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
     text |= {"rope_parameters": rope | {"partial_rotary_factor": 0.5}}
     text |= {"layer_types": ["linear_attention", "full_attention"]}
-    text |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    text |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # as vLLM's CPU kernel needs
     text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
     vision = _TINY_VISION | {"num_position_embeddings": 64}

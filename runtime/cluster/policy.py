@@ -139,7 +139,7 @@ class Policy:
             except (IndexError, RuntimeError, TypeError, ValueError) as error:
                 raise UserError(f"{self.spec.name} can't be trained, as its forward pass fails: {error}") from error
             logprobs.append(logits[0, len(prompt) - 1].float().log_softmax(-1))
-        if not torch.allclose(*logprobs, atol=1e-3 if self.dtype == torch.float32 else 0.3, equal_nan=True):
+        if not logprobs[0].allclose(logprobs[1], atol=1e-3 if self.dtype == torch.float32 else 0.3, equal_nan=True):
             raise UserError(f"{self.spec.name} can't be trained, as its forward pass lets a token see later ones")
 
     def packed(self, batch: Batch, readout: Readout) -> Tensor:

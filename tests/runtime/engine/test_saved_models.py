@@ -14,15 +14,13 @@ from torch.testing import assert_close
 
 import grpo
 from judges import Judges
-from runtime.chat import ChatSettings
-from runtime.chat.asks import Ask
-from runtime.chat.models import ChatModels
 from runtime.data.images import Picture
 from runtime.engine.models import ModelSpec, Prompt
 from runtime.engine.vllm_engine import VllmEngine
 from runtime.errors import UserError
+from runtime.files import read_lines
 from runtime.identity import model_identity
-from tests.evaluation import change_weights
+from tests.evaluation import change_weights, run
 from tests.helpers import MAX_PIXELS, LetterJudge, noise, plain_logprobs
 
 load = transformers.AutoModelForImageTextToText.from_pretrained
@@ -82,16 +80,19 @@ def test_an_adapter_trained_on_an_adapter_holds_both_from_any_directory(settings
     first = train(settings, "base", lora_rank=2, out=tmp_path / "first")
     second = train(settings, "first/adapter", lora_rank=2, precision="bf16", activation_checkpointing=True)
     monkeypatch.chdir("/")
-    for run in (first, second):
-        merged = ModelSpec(str(run / "adapter")).load(torch.float32)
-        assert_close(merged.state_dict(), load(run / "final").state_dict(), atol=1e-6, rtol=0)
+    for out in (first, second):
+        merged = ModelSpec(str(out / "adapter")).load(torch.float32)
+        assert_close(merged.state_dict(), load(out / "final").state_dict(), atol=1e-6, rtol=0)
 
 
 def test_an_adapter_captions_as_its_merged_model_does_and_follows_its_base(base, data, tmp_path):
     save_adapter(base, tmp_path / "adapter").merge_and_unload().save_pretrained(shutil.copytree(base, tmp_path / "all"))
-    asks = [Ask("Describe.", data.parent / "0.png", max_new_tokens=8)]
-    with ChatModels(ChatSettings(engine="transformers"), tmp_path / "replies.jsonl") as chat:
-        adapted, merged, before = (chat.ask(str(tmp_path / name), asks) for name in ("adapter", "all", "base"))
+    captions = []
+    for name in ("adapter", "all", "base"):
+        out = tmp_path / f"{name}.jsonl"
+        run("caption", "--data", data, "--limit", 1, "--max-new-tokens", 8, "--model", tmp_path / name, "--out", out)
+        captions.append(read_lines(out)[0]["caption"])
+    adapted, merged, before = captions
     assert adapted == merged != before
     identity = model_identity(str(tmp_path / "adapter"))
     change_weights(base)

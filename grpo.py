@@ -164,7 +164,10 @@ def logprobs_and_entropy(logits: Tensor, tokens: Tensor, temperature: float) -> 
 def plain_logprobs(
     policy: Policy, captions: list[Completion], temperature: float = 1.0, read: Callable[..., Tensor] = token_logprobs
 ) -> Tensor:
-    """log π(token | image, prompt, earlier tokens) for one image's captions. `[G, T]`, with 0 for padding."""
+    """log π(token | image, prompt, earlier tokens) for one image's captions. `[G, T]`, with 0 for padding.
+
+    Qwen-VL, SmolVLM and LLaVA train through a packed pass by default, which is checked against this one.
+    """
     device = policy.cluster.device
     prompt = torch.tensor([caption.context for caption in captions], device=device)  # [G, P], with the image's tokens
     tokens = pad_with_zeros([caption.tokens for caption in captions], torch.long, device)  # [G, T]
@@ -261,7 +264,7 @@ def update(
     updates = _split_into_updates(groups, s.images_per_update, cluster)
 
     # A micro-batch is as many captions as fit in one pass. Every pass is a collective, as FSDP gathers each layer's
-    # weights. So is `micro_batches`, which adds empty ones until all ranks have the same number.
+    # weights. So is `micro_batches`, which evens out the ranks' numbers with dummy passes that have no `members`.
 
     # Before any weight moves, record π_ref from the reference that `load_models` made, and π_old from the policy
     # itself. The first update needs no pass for π_old, as it can reuse its own `logp`.
@@ -293,8 +296,9 @@ def update(
             (loss * cluster.size).backward()
             log.add(loss, figures, mask[rows])
 
+        # Collective: the norm is over all ranks' shards, so they skip a bad update together.
         grad_norm = gathered(torch.nn.utils.clip_grad_norm_(policy.trained_parameters().values(), s.max_grad_norm))
-        if grad_norm.isfinite():  # collective: the norm is over all ranks' shards, so they skip a bad update together
+        if grad_norm.isfinite():
             optimizer.step()
         optimizer.zero_grad()
         log.grad_norms.append(grad_norm.item())
@@ -314,7 +318,7 @@ class Trainer:
         idle = models.engines.keys() - {"policy", *s.rewarding_judges}
         self.training_judges = dataclasses.replace(judges, **dict.fromkeys(idle))
         self.policy, self.engine = models.policy, models.engines["policy"]
-        self.loader = Loader(self.cluster, s.max_pixels, s.images_per_step)
+        self.loader = Loader(self.cluster, s.max_pixels, s.images_per_step)  # each rank gets every batch, maybe empty
         parameters = self.policy.trained_parameters().values()
         self.optimizer = torch.optim.AdamW(parameters, s.lr, weight_decay=s.weight_decay, fused=True)
         query_counts = [len(example.queries) for example in examples]
@@ -483,13 +487,13 @@ def load_models(
     plans = plan_engines(s, cluster, {} if judges else s.judge_models, images, commits or {})
     spec, dtype = plans[0].spec, compute_dtype(s.precision)
 
-    fsdp = fsdp_plugin(cluster, dtype, s.activation_checkpointing)
+    fsdp = fsdp_plugin(cluster, dtype, s.activation_checkpointing)  # `Policy` applies it, by `Accelerator.prepare`
     policy = Policy(spec, cluster, dtype, fsdp, freeze_vision=s.freeze_vision, lora_rank=s.lora_rank, seed=s.seed)
 
     # π_ref is the model that `s.policy` names. No update or checkpoint ever touches it, even on a resume.
     reference = None
     if s.beta > 0 and s.lora_rank:  # only adapters are trained, so it is π's own weights with the adapters turned off
-        reference = policy.without_adapters()
+        reference = policy.without_adapters()  # a view: they are off only during its own passes
     elif s.beta > 0:  # a second copy, frozen and sharded in the same way
         reference = Policy(spec, cluster, dtype, fsdp_plugin(cluster, dtype), trainable=False)
 
@@ -513,7 +517,7 @@ def sync_weights(policy: Policy, engine: Engine) -> None:
         return
     # Collective: all ranks' shards of a weight are gathered into a whole tensor, with any LoRA adapter merged in.
     # This is a generator, so the engine copies each tensor before the next is gathered, and no second model is held.
-    whole_tensors = policy.gather_weights(engine.dtype)
+    whole_tensors = policy.gather_weights(engine.dtype)  # frozen ones too
     engine.load_weights(whole_tensors)  # vLLM's `reload_weights`, in memory; it then drops its caches of the old π
 
 
@@ -720,7 +724,7 @@ def train(s: Settings, judges: Judges | None = None) -> None:
 
         with waiting("Loading the models"):
             trainer = Trainer(s, run, examples, *load_models(s, cluster, judges, prompts, run.images(), record.commits))
-            if trainer.policy.spec.packs:
+            if trainer.policy.spec.packs:  # collective, as both checks run passes
                 check_packing(trainer.policy, plain_logprobs, batch_logprobs, s.force)
             else:
                 trainer.policy.check_forward()

@@ -21,7 +21,7 @@ from runtime.chat.asks import Ask, Reply, parse_reply
 from runtime.chat.endpoint import NO_REPLY, REFUSED, RESUMES, split_endpoint, without_reasoning
 from runtime.chat.journal import Journal
 from runtime.chat.settings import ChatSettings
-from runtime.chat.weights import needs_export, precision_for
+from runtime.chat.weights import needs_export, precision_for, thinks_by_default
 from runtime.chat.workers import Workers, engine_for
 from runtime.data.images import read_image_bytes
 from runtime.errors import UserError, warn
@@ -50,6 +50,7 @@ class ChatModels:
         self._asked, self._unsaved = Counter[str](), defaultdict[str, list[str]](list)  # by model
         self._image_hash = functools.cache(lambda path: hashlib.sha256(read_image_bytes(path)).hexdigest())
         self._describe = functools.cache(lambda model, state: (model_identity(model), precision_for(model)))
+        self._thought = functools.cache(thinks_by_default)
 
     def __enter__(self) -> "ChatModels":
         with ExitStack() as lock:
@@ -111,8 +112,9 @@ class ChatModels:
             keys.append(key := self._key(setup, ask))
             reply = self._journal.get(key)
             for each in older:
-                if not reply and (reply := self._journal.get(old := self._key(each, ask))):
-                    old_keys[key] = old
+                found = None if reply else self._journal.get(old := self._key(each, ask))
+                if found and not (ask.chat and self._thought(model)):
+                    reply, old_keys[key] = found, old
             if reply and not precision and (reply.problem or reply.text != without_reasoning(reply.text)):
                 reply = dataclasses.replace(reply, text=without_reasoning(reply.text), problem="")
                 reply = parse_reply(ask, reply)  # by today's rules, which may be wider than when it was saved

@@ -33,6 +33,13 @@ def model_config(name: str) -> Any:
     return read_config(*checkpoint_base(name)) if checkpoint_run(name) else read_config(name)
 
 
+def thinks_by_default(name: str) -> bool:
+    """Earlier releases left such a model's thinking on, so its replies from then answer other prompts than today's."""
+    from runtime.engine.models import ModelSpec  # loads torch
+
+    return ModelSpec(name).thinks_by_default()
+
+
 def checkpoint_base(checkpoint: str) -> tuple[str, str | None]:
     return run_base(Path(checkpoint).resolve().parent.parent, checkpoint_run(checkpoint))
 

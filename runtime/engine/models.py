@@ -206,6 +206,18 @@ class ModelSpec:
         ending = "".join(self.template(prompt.picture is not None)[2:]) if prompt.chat else prompt.text
         return "" if (prompt.reply or ending)[-1:].isspace() else " "
 
+    def thinks_by_default(self) -> bool:
+        """Whether its chat template gives another prompt when thinking isn't turned off."""
+        if not self.processor.chat_template:
+            return False
+        head, before, after, tail = self.template(False)
+        return self._render(False) != head + before + _SLOT + after + tail
+
+    def _render(self, with_image: bool, **switch: bool) -> str:
+        parts = [{"type": "image"}] * with_image + [{"type": "text", "text": _SLOT}]
+        turn = {"role": "user", "content": parts if self.sees else _SLOT}
+        return self.processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False, **switch)
+
     def _template(self, with_image: bool) -> tuple[str, str, str, str]:
         """The chat template around the user's text, cut at the nearest special token on either side.
 
@@ -213,11 +225,8 @@ class ModelSpec:
         """
         if not (template := self.processor.chat_template):
             raise UserError(f"{self.name} has no chat template; use an instruction-tuned model")
-        parts = [{"type": "image"}] * with_image + [{"type": "text", "text": _SLOT}]
-        turn = {"role": "user", "content": parts if self.sees else _SLOT}
         switch = {"enable_thinking": False} if "enable_thinking" in str(template) else {}
-        text = self.processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False, **switch)
-        left, right = text.split(_SLOT)
+        left, right = self._render(with_image, **switch).split(_SLOT)
         if right.rfind("<think>") > right.rfind("</think>"):
             raise UserError(
                 f"{self.name} always thinks before it answers: its chat template opens <think> even with "

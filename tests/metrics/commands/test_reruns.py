@@ -12,6 +12,7 @@ from runtime.chat.asks import Ask
 from runtime.chat.models import ChatModels
 from runtime.errors import UserError
 from runtime.files import read_lines
+from runtime.identity import model_identity
 from studies.folders import study_folder
 from tests.evaluation import Endpoint, change_weights, coco, paint, refusal, run, summary, write
 
@@ -155,3 +156,18 @@ def test_a_reply_in_an_older_log_follows_the_weights_once_it_is_found(copies, tm
     assert [reply(model) for model in copies] == ["saved", "saved"]
     change_weights(copies[0])
     assert reply(copies[0]) != "saved"
+
+
+@pytest.mark.parametrize(("switch", "is_reused"), [("is false", False), ("is not true", True)])
+def test_an_older_reply_is_asked_for_again_if_it_was_made_with_thinking_on(models, tmp_path, switch, is_reused):
+    model, log = str(shutil.copytree(models["qwen3_5"], tmp_path / "model")), tmp_path / "replies.jsonl"
+    template = tmp_path / "model" / "chat_template.jinja"
+    text = template.read_text().replace("enable_thinking is defined and ", "")
+    template.write_text(text.replace("enable_thinking is false", f"enable_thinking {switch}"))
+    asks = [Ask("x", max_new_tokens=2), Ask("x", max_new_tokens=2, chat=False)]  # the second has no template
+    setup = [[model_identity(model)], "transformers", 1024**2, 16384, True]
+    keys = [hashlib.sha256(json.dumps([setup, vars(ask)]).encode()).hexdigest()[:32] for ask in asks]
+    saved = {"format": 1, "text": "saved", "value": None, "truncated": False, "problem": ""}
+    write(log, [saved | {"key": key} for key in keys])
+    with ChatModels(ChatSettings(), log) as chat:
+        assert [reply.text == "saved" for reply in chat.ask(model, asks)] == [is_reused, True]

@@ -43,9 +43,9 @@ def finished_step(folder: Path, config: dict[str, Any]) -> int:
 
 
 def read_otherwise(config: dict[str, Any], paths: dict[str, Any], digests: dict[str, str], rows: int) -> list[str]:
-    """The names of a stored run's data files whose `digests` differ because today's readers are better.
+    """The names of a stored run's data files whose `digests` may differ because today's readers are better.
 
-    The old readers are gone, so an edit is told from that only by another of the `paths`, or another count of `rows`.
+    The old readers are gone, so this tells an edit from that only by another of the `paths`, or count of `rows`.
     """
     if not config or "revision" in config:
         return []

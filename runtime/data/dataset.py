@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
@@ -100,6 +101,18 @@ def load_dataset(
         warn(NO_IMAGE_ROOT.format(path))
     hashes = {examples[place].image: sha256 for sha256, place in places.items()}
     return Dataset(examples, skipped, digest.hexdigest(), hashes, example_of_row)
+
+
+def is_verbatim(path: Path) -> bool:
+    """Whether a file that loads leaves nothing to interpret: each text is read as it stands, on a line of its own."""
+    for file in find_shards(path) or [path]:
+        for fields in (each for row in read_rows(file) for each in row_queries(row.fields)):
+            query, given = parse_query(fields), fields.get("options") or []
+            texts = re.sub(r"\n *(- )?[A-J][).] ", "\n", str(fields["question"])).strip().split("\n")
+            texts += filter(None, given.values() if isinstance(given, dict) else given)
+            if texts != [query.question, *query.options] or fields["answer"] != LETTERS[query.answer]:
+                return False
+    return True
 
 
 @dataclass

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from runtime.cluster.launch import is_first_process
+from runtime.data.dataset import is_verbatim
 from runtime.data.prompts import read_prompts
-from runtime.data.splits import load_splits, subset
+from runtime.data.splits import EXAMPLE_FILE, load_splits, subset
 from runtime.engine.models import hub_commit
 from runtime.errors import UserError
 from runtime.files import read_lines, write_json
@@ -46,6 +47,9 @@ class Record:
         whole, held_out = load_splits(s, s.out / "images", "val_data" in then)
         contents = {"data": whole.digest} | ({"val_data": held_out.digest} if held_out else {})
         reread = read_otherwise(old, settings, contents, len(whole.rows) + len(whole.skipped))
+        if reread and not (s.skip_bad_rows or old["settings"]["skip_bad_rows"]):
+            # Every release read a verbatim file alike, so its old digest still holds, and only an edit changes it.
+            reread = [name for name in reread if not is_verbatim(vars(s)[name] or EXAMPLE_FILE)]
         refuse_changes(s.out, then, {name: contents[name] for name in contents if name not in reread}, values=False)
         self.held_out = held_out if held_out and held_out.examples else None
 

@@ -148,6 +148,8 @@ def test_a_run_on_rows_that_now_merge_keeps_its_weights_and_restarts_its_sampler
 
 def test_a_run_whose_data_is_read_otherwise_today_keeps_its_weights_and_restarts_its_sampler():
     config, rows, before = read("terms/config.json"), read("train.jsonl"), read("terms/metrics.jsonl")
+    rows[0]["queries"][0]["question"] += "\nOptions:"  # which the first release took for a part of the question
+    write(Path("train.jsonl"), rows)
     config["experiment"]["data"] = "the digest of a misreading"
     write(Path("terms/config.json"), config)
     with pytest.raises(SystemExit):  # another file
@@ -161,6 +163,23 @@ def test_a_run_whose_data_is_read_otherwise_today_keeps_its_weights_and_restarts
         with pytest.raises(SystemExit):
             run(f"grpo --out {name} --steps 4")
         write(Path("train.jsonl"), rows[1:])
+
+
+@pytest.mark.parametrize(
+    "edited",
+    [
+        {"question": "Thing 0?", "options": ["car", "dog", "couch", "cat"], "answer": "B"},
+        {"question": "Thing 0?", "options": {"A": "bus", "B": "dog"}, "answer": "A"},
+        {"question": "Thing 0?\n   - A) bus\n   - B) dog", "answer": "A"},
+    ],
+)
+def test_an_edit_of_a_file_that_every_release_reads_alike_is_refused(edited, capfd):
+    rows = read("train.jsonl")
+    rows[0]["queries"][0] = edited
+    write(Path("train.jsonl"), rows)
+    with pytest.raises(SystemExit):
+        run("grpo --out lora")
+    assert "--data: its content differs" in capfd.readouterr().err
 
 
 def test_a_stored_sampler_that_holds_nan_starts_again():

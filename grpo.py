@@ -87,7 +87,7 @@ def token_logprobs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> 
 
 def token_entropy(logits: Tensor, temperature: float = 1.0) -> Tensor:
     """−Σ p·log p over the vocabulary. `[..., V]` to `[...]`."""
-    logp = (logits / temperature).log_softmax(-1).clamp(min=-1e4)  # an image's placeholders have −∞, and 0·∞ is NaN
+    logp = (logits.float() / temperature).log_softmax(-1).clamp(min=-1e4)  # placeholders have −∞, and 0·∞ is NaN
     return -(logp.exp() * logp).sum(-1)
 
 

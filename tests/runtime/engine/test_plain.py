@@ -87,6 +87,14 @@ def test_a_run_resumes_exactly_and_exports_the_model_with_its_frozen_tower(setti
     assert moved == {name for name in before if "language_model" in name or "lm_head" in name}
 
 
+@pytest.mark.parametrize("kind", [*OTHERS, "qwen3_vl"])
+def test_all_weights_train_in_bf16_under_fsdp_as_on_a_gpu(settings, models, kind):
+    s = all_roles(settings, models[kind], precision="bf16", activation_checkpointing=True, packing=False, steps=1)
+    grpo.train(replace(s, images_per_step=2, alpha=1), Judges(LetterJudge()))
+    (line,) = read_lines(s.out / "metrics.jsonl")
+    assert line["grad_norm"] > 0 and line["logprob_gap"] < 0.05 and line["entropy"] > 0
+
+
 @pytest.mark.slow
 def test_two_ranks_learn_what_one_does_and_resume_with_and_without_lora(settings, models, tmp_path):
     """The second step has one image, so a rank takes only fillers."""

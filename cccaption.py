@@ -45,7 +45,7 @@ class Settings(ChatSettings):
     """The defaults are the `paper` preset."""
 
     photos: tyro.conf.Positional[Path] = tyro.MISSING  # a folder, read with its subfolders
-    out: Path = tyro.MISSING  # the training file; the same command resumes
+    out: Path = tyro.MISSING  # the training file; the same command resumes, and keeps your corrections
     val_out: Path | None = None  # a validation file, to split off by image
     val_share: float = 0.1  # of the images, for --val-out
     preset: Literal["paper", "small"] = "paper"  # the defaults that other flags override
@@ -311,7 +311,7 @@ def build_training_set(s: Settings) -> None:
         with waiting(f"Loading {s.embedder}"):
             embed = load_embedder(s.embedder, "cpu")  # the GPUs are the generators'
         builder, labelled = _Builder(s, models, embed, prompts), []
-        for each in builder.build(selection.images):
+        for each in builder.build([image for image in selection.images if image not in writer.settled]):
             queries = [(candidate.query, candidate.generator) for candidate in each.best]
             labelled.append(Labelled(each.image, queries, each.best_diversity))
         writer.write(labelled, selection, builder.outcomes, s.min_diversity, vars(s))

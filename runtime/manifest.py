@@ -1,9 +1,12 @@
 """We replace or delete only a file that we wrote, and that nobody has edited since."""
 
+import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from runtime.errors import UserError
 from runtime.files import append_lines, file_digest, move, recover_log, replacing, scratch_for, writing
@@ -12,17 +15,25 @@ MANIFEST = ".written.jsonl"
 MANIFEST_FORMAT = 1
 
 
+def row_digest(text: str) -> str:
+    """Of a row or a caption, however it is spaced."""
+    return hashlib.sha256(" ".join(text.split()).encode(errors="replace")).hexdigest()[:16]
+
+
 class Manifest:
     """The digest of each file that one command wrote, by its path from the manifest's folder.
 
-    A digest is logged before its file appears, so no kill leaves a file that we wrote and don't know.
+    A digest is logged before its file appears, so no kill leaves a file that we wrote and don't know. With it may go
+    the digests of the file's rows, by their images' names.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, lines = path, recover_log(path)
         if not all(isinstance(line, dict) and line.get("format") == MANIFEST_FORMAT for line in lines):
             raise UserError(f"{path} is another program's, or a later release's; use another --out")
-        self._known = {(line["file"], line["sha256"]) for line in lines}
+        self._known, self.row_digests = set[tuple[str, str]](), set[str]()
+        self._rows = defaultdict[str, list[dict[str, str]]](list)
+        self._learn(lines)
 
     def files(self) -> list[Path]:
         """All that were written and are still there, edited or not."""
@@ -33,6 +44,10 @@ class Manifest:
         with writing(path):
             return path.is_file() and (self._name(path), file_digest(path)) in self._known
 
+    def rows(self, path: Path) -> list[dict[str, str]]:
+        """The rows last written to `path`. After a kill there are several versions, any of which may be the file's."""
+        return self._rows[self._name(path)]
+
     def refuse_foreign(self, paths: Iterable[Path]) -> None:
         for path in paths:
             if path.exists() and not self.is_ours(path):
@@ -40,11 +55,16 @@ class Manifest:
                     f"{path} wasn't written by this command, or was edited since; move it, or use another --out"
                 )
 
-    def record(self, digests: Mapping[Path, str]) -> None:
-        new = {(self._name(path), digest) for path, digest in digests.items()} - self._known
-        lines = [{"format": MANIFEST_FORMAT, "file": name, "sha256": digest} for name, digest in sorted(new)]
+    def record(self, digests: Mapping[Path, str], rows: Mapping[Path, dict[str, str]] | None = None) -> None:
+        lines: list[dict[str, Any]] = []
+        for path, digest in sorted(digests.items()):
+            line = {"format": MANIFEST_FORMAT, "file": self._name(path), "sha256": digest}
+            if rows and path in rows and self.rows(path)[-1:] != [rows[path]]:
+                lines.append(line | {"rows": rows[path]})
+            elif (line["file"], digest) not in self._known:
+                lines.append(line)
         append_lines(self.path, lines)
-        self._known |= new
+        self._learn(lines)
 
     def adopt(self, paths: Iterable[Path]) -> None:
         """If there is no manifest yet, count these as ours. Earlier releases kept none."""
@@ -58,12 +78,16 @@ class Manifest:
                 each.unlink()
 
     @contextmanager
-    def replacing(self, path: Path) -> Iterator[Path]:
+    def replacing(self, path: Path, rows: dict[str, str] | None = None) -> Iterator[Path]:
         """Yield a scratch path. The file made there takes the place of `path`, if that is ours."""
         with replacing(path) as scratch:
             yield scratch
-            self.record({path: file_digest(scratch)})
+            self.record({path: (digest := file_digest(scratch))}, None if rows is None else {path: rows})
             self.refuse_foreign([path])
+        if len(self.rows(path)) > 1:
+            line = {"format": MANIFEST_FORMAT, "file": self._name(path), "sha256": digest, "in_place": True}
+            append_lines(self.path, [line])
+            self._learn([line])
 
     @contextmanager
     def filling(self, folder: Path, last: str) -> Iterator[Path]:
@@ -85,6 +109,15 @@ class Manifest:
             self.remove(folder)
             for place in sorted(places, key=lambda path: path == folder / last):
                 move(places[place], place)
+
+    def _learn(self, lines: list[dict[str, Any]]) -> None:
+        for line in lines:
+            self._known.add((line["file"], line["sha256"]))
+            if "rows" in line:
+                self._rows[line["file"]].append(line["rows"])
+                self.row_digests.update(line["rows"].values())
+            if line.get("in_place"):
+                del self._rows[line["file"]][:-1]
 
     def _name(self, path: Path) -> str:
         return os.path.relpath(path, self.path.parent)

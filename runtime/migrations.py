@@ -6,19 +6,22 @@ releases name none.
 """
 
 import json
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from runtime.files import file_digest
 from runtime.folders import read_record
 from runtime.manifest import Manifest
 
 RUN_FORMAT = 1
 REVISION = 1
+UNKNOWN_ROW = "unknown"  # in place of the digest of a row that was written without one
 
 # What the code did before each of these existed, for a record that lacks it. A new setting of the experiment goes here.
 OLD_PROMPTS = {"letter_reply": "Option", "look_reply": "Option", "score_reply": "", "yesno_reply": ""}
@@ -99,6 +102,32 @@ def adopt_built_files(manifest: Manifest) -> None:
         manifest.adopt([folder / "summary.json", folder / "report.html"])
         for digest, name in written.items():
             manifest.record({folder / name: digest})
+
+
+def adopt_built_rows(
+    manifest: Manifest, files: dict[Path, dict[str, str]], find_photos: Callable[[], dict[str, Path]]
+) -> None:
+    """Training files used to have no digests of their rows, which `files` gives as they are now, by photo.
+
+    In a file that was edited since, any row may be the edited one. The summary tells how many rows were deleted, and
+    those are taken to be of the photos that have lain longest in the folder without a row.
+    """
+    if not (old := [path for path in files if not manifest.rows(path)]):
+        return
+    edited = [path for path in old if not manifest.is_ours(path)]
+    rows = files | {path: dict.fromkeys(files[path], UNKNOWN_ROW) for path in edited}
+    summary_file = manifest.path.with_name("summary.json")
+    if edited and (summary := read_record(summary_file, format=1)):
+        names, present = {path.name for path in files}, {photo for own in files.values() for photo in own}
+        lost = sum(count for name, count in summary["files"].items() if Path(name).name in names) - len(present)
+        came = {photo: path.lstat().st_ctime_ns for photo, path in find_photos().items()}
+        built: float = summary_file.stat().st_ctime_ns
+        if any(came.get(photo, 0) > built for photo in present):  # the folders were copied since
+            built = math.inf
+        absent = came.keys() - present - {each["image"] for each in summary["left_out"]}
+        oldest = sorted((photo for photo in absent if came[photo] <= built), key=lambda photo: came[photo])
+        rows[edited[0]] |= dict.fromkeys(oldest[: max(lost, 0)], UNKNOWN_ROW)
+    manifest.record({path: file_digest(path) for path in old}, rows)
 
 
 def adopt_captions(manifest: Manifest, path: Path, replies: Iterable[str]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from metrics.benchmarks.exported import Exported
 from runtime.data.images import find_file, parse_image, unpack_image
 from runtime.data.queries import Query, fold
 from runtime.data.shards import named_split
@@ -85,6 +86,7 @@ class Source:
     problems: list[str] = field(default_factory=list)  # of the bad rows
     splits: set[str] = field(default_factory=set)  # that were met
     uses_root: bool = False
+    exported: Exported = field(default_factory=Exported)
 
     def in_split(self, split: object) -> bool:
         """Whether --split keeps a row of this split. A row that names none has its file's."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from metrics.benchmarks.annotations import is_genome, read_genome
+from metrics.benchmarks.exported import EXPORTED, METADATA, sidecar
 from metrics.benchmarks.questions import parse_question
 from metrics.benchmarks.references import Reference, Source
 from runtime.data.images import find_file, find_files, is_image, parse_image, row_images
@@ -15,7 +16,6 @@ from runtime.data.rows import Row, at, find_header, noting, open_text, read_rows
 from runtime.data.values import parse_list, parse_text, pick_field
 from runtime.errors import UserError, warn
 
-_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _ROTATION = 1_000_000  # MMBench adds multiples of this to the index of a question whose options it has rotated
 _DESCRIBE = re.compile(r"(please )?describe (the|this) (image|picture|photo)( in general\..*|\.?)", re.IGNORECASE)
 _NO_IMAGE, _SEVERAL_IMAGES = "rows with no image", "rows with several images"
@@ -96,7 +96,7 @@ def read_folder(source: Source) -> None:
 def _metadata(source: Source, files: list[Path]) -> dict[str, list[Row]]:
     """The rows of a folder's metadata files, by their images' absolute paths."""
     rows = defaultdict(list)
-    for file in (each for each in files if each.name in _METADATA):
+    for file in (each for each in files if each.name in METADATA):
         try:
             find_header(file)
         except UserError as error:  # another program's file of that name
@@ -110,7 +110,7 @@ def _metadata(source: Source, files: list[Path]) -> dict[str, list[Row]]:
 
 
 def _text_beside(image: Path) -> str:
-    if not (beside := find_file(image.with_suffix(".txt"))).is_file():
+    if not (beside := sidecar(image)).is_file():
         return ""
     with open_text(beside, errors="strict") as file:
         text = file.read()
@@ -143,8 +143,11 @@ def _describe(source: Source, image: Reference, fields: dict[str, Any]) -> None:
         with at(f"query {number}"):
             questions.append(parse_question(query, source))
     names = ["caption", "text"] if fields.keys() & {"file_name", "filename"} else ["caption"]
-    texts = parse_list(pick_field(fields, *names))
-    descriptions = [parse_text(text, '"caption"') for text in texts if text not in (None, "")]
+    written, by_model = pick_field(fields, *names), fields.get("model") or fields.get("labels") == "model-labelled"
+    if written and not by_model and source.exported.has(written, image.path):
+        source.left_out[EXPORTED] += 1
+        written = None
+    descriptions = [parse_text(text, '"caption"') for text in parse_list(written) if text not in (None, "")]
     for model, text in (fields.get("baselines") or {}).items():
         if text is not None:
             baselines[parse_text(model, "a baseline's name")] = parse_text(text, f"the caption by {model!r}")
@@ -154,6 +157,6 @@ def _describe(source: Source, image: Reference, fields: dict[str, Any]) -> None:
 
     image.questions += questions
     image.descriptions += descriptions
-    image.by_model |= bool(descriptions and (fields.get("model") or fields.get("labels") == "model-labelled"))
+    image.by_model |= bool(descriptions and by_model)
     image.baselines |= baselines
     image.pairs += pairs

@@ -8,6 +8,7 @@ from pathlib import Path
 import tyro
 
 from metrics.benchmarks.captions import CAPTIONING, OWN_TEMPERATURE
+from metrics.benchmarks.exported import Export, plan_export, write_export
 from metrics.benchmarks.reading import require_images
 from metrics.benchmarks.references import Reference
 from metrics.commands.evaluation import opened_data, protect_inputs
@@ -20,6 +21,7 @@ from runtime.chat.journal import read_journal
 from runtime.chat.models import ChatModels
 from runtime.data.repeats import repeats_itself
 from runtime.data.rows import ROW_FORMAT
+from runtime.data.shards import find_shards
 from runtime.errors import UserError
 from runtime.files import path_from, write_lines
 from runtime.manifest import MANIFEST, Manifest
@@ -32,6 +34,7 @@ class CaptionSettings(DataSettings, ChatSettings):
     """Caption the images in folders and benchmark files."""
 
     out: Path = tyro.MISSING  # the captions file; the same command resumes
+    export: Export | None = None  # also write NAME.txt beside each image of a folder, or its metadata.jsonl
     model: str = ""  # the captioner: a hub name, a folder such as runs/paper/final, or NAME@URL
     like: Path | None = None  # a training run: take its prompt and pixels and, with no --model, its starting model
     prompt: str = ""  # what the captioner is asked
@@ -51,6 +54,8 @@ class CaptionSettings(DataSettings, ChatSettings):
         self._at_least(0, "temperature")
         if self.samples > 1 and not self.temperature:
             raise UserError("At temperature 0 all --samples would be the same; add --temperature 1")
+        if self.export and self.samples > 1:
+            raise UserError("--export writes one caption for each image; leave out --samples")
 
 
 def caption(s: CaptionSettings) -> None:
@@ -65,6 +70,7 @@ def caption(s: CaptionSettings) -> None:
         manifest = Manifest(s.out.with_name(f".{s.out.name}{MANIFEST}"))
         adopt_captions(manifest, s.out, (line["text"] for line, _ in read_journal(journal)))
         manifest.refuse_foreign([s.out])
+        exports = _plan_export(s, references)
         skip_bad = s.skip_bad_images or s.skip_bad_rows
         remedy = "" if skip_bad else "\nFix them, or leave them out with --skip-bad-images"
         images = require_images(_subset(references, s), remedy, skip_bad=skip_bad)
@@ -82,8 +88,22 @@ def caption(s: CaptionSettings) -> None:
         ]
         replies = models.ask(s.model, asks, "Captioning")
         _write_captions(s, jobs, replies, incomplete, manifest)
+        if exports:
+            done = [(each, reply) for (each, _), reply in zip(jobs, replies, strict=True) if not reply.problem]
+            write_export(exports, s.data, {os.path.realpath(each.path): reply.text for each, reply in done})
         for reason, count in left_out.items():
             print(f"Left out {count:,} {reason}.")
+
+
+def _plan_export(s: CaptionSettings, references: list[Reference]) -> dict[Path, list[Path]]:
+    if not s.export:
+        return {}
+    if not all(path.is_dir() and not find_shards(path, s.split) for path in s.data):
+        raise UserError("--export writes into folders of images; give --data nothing else")
+    files = plan_export(s.export, s.data, [each.path for each in references])
+    if s.out.resolve() in map(Path.resolve, files):
+        raise UserError(f"--export writes {s.out} itself; name another --out")
+    return files
 
 
 def _write_captions(

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from metrics.benchmarks.captions import Case, captioning_of, match_captions, read_captions, run_of_captions
+from metrics.benchmarks.exported import EXPORTED
 from metrics.benchmarks.reading import read_benchmarks, require_images
 from metrics.benchmarks.references import Reference, Wanted
 from metrics.commands.settings import LARGE_JUDGE, DataSettings, ResultSettings, ScoreSettings
@@ -59,7 +60,8 @@ class Evaluation:
         usable = [case for case in cases if has(case.reference)]
         for dataset in dict.fromkeys(each.dataset for each in self.references):
             if not any(has(each) for each in self.references if each.dataset == dataset):
-                raise UserError(f"{dataset} has no {needs}, which `{self.metric.name}` needs; see docs/benchmarks.md")
+                hint = f"{EXPORTED} don't count" if self.left_out[EXPORTED] else "see docs/benchmarks.md"
+                raise UserError(f"{dataset} has no {needs}, which `{self.metric.name}` needs; {hint}")
             if not any(case.reference.dataset == dataset for case in usable):
                 raise UserError(f"None of the captions is for {dataset}; caption it too, or take it out of --data")
         self.left_out["bad rows of captions"] = len(bad_rows or [])

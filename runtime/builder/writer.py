@@ -1,5 +1,6 @@
 """Write generated queries as training files, with a summary of what each filter took and a page to check them on."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from runtime.builder.corrections import Corrections, StoredRow
 from runtime.builder.photos import LeftOut, Selection, check_name
 from runtime.data.queries import LETTERS, Query
 from runtime.data.rows import ROW_FORMAT
-from runtime.errors import UserError
-from runtime.files import as_lines, write_json, write_text
+from runtime.errors import UserError, warn
+from runtime.files import write_json
 from runtime.folders import as_recorded
 from runtime.manifest import MANIFEST, Manifest
 from runtime.migrations import adopt_built_files
@@ -52,12 +54,11 @@ class TrainingSetWriter:
         own = [self.folder, *(self.folder / name for name in _WORK_FILES)]
         if val_out and val_out.resolve() in [path.resolve() for path in own]:
             raise UserError(f"{val_out} is where --out keeps its work; name another --val-out")
-        self._manifest = Manifest(self.folder / MANIFEST)
-        adopt_built_files(self._manifest)
         self._prefixes = {path: _relative(photos, path.parent) for path in self._files}  # of each file's images
         for prefix in self._prefixes.values():
             check_name(prefix, f"the path {str(photos)!r}")
-        self._refuse_others_files()
+        found = self._read_files()
+        self.settled = (found.edited - found.unknown) | found.deleted  # by the user, so no model is asked about them
 
     def write(
         self,
@@ -68,33 +69,52 @@ class TrainingSetWriter:
         settings: dict[str, Any],
     ) -> None:
         """`outcomes` counts each generator's proposals by the filter that took them, or as "passed"."""
-        empty = [LeftOut(each.image, "no query", "none passed") for each in images if not each.queries]
-        left_out, families = selection.left_out + empty, selection.families
+        corrections = self._read_files()  # again, since the user may have edited them meanwhile
+        standing = {
+            each.image: row
+            for each in images
+            for row in corrections.rows[each.image]
+            if row.agrees_with(self._row(each, row.file))
+        }
+        corrections.edited -= corrections.unknown & standing.keys()
+        settled, families = corrections.edited | corrections.deleted, selection.families
+        images = [each for each in images if each.image not in settled]
+        left_out = [LeftOut(name, "deleted", "its row was deleted") for name in sorted(corrections.deleted)]
+        left_out = selection.left_out + [each for each in left_out if each.image in families]
+        left_out += [LeftOut(each.image, "no query", "none passed") for each in images if not each.queries]
         images = [each for each in images if each.queries]
+        names = [each.image for each in images] + [name for name in selection.images if name in settled]
         yields = _yields(outcomes, Counter(generator for each in images for _, generator in each.queries))
         stages = [[stage, *(f"{own[stage]:,}" for own in yields.values())] for stage in next(iter(yields.values()), {})]
         queries_table, listed = Table("Queries", [["", *yields], *stages], []), _listed(left_out)
-        if len({families[each.image] for each in images}) < len(self._files):
+        if len({families[name] for name in names}) < len(self._files):
             cause = "No query passed. Small models need --generator-style interview and --judge-style cloze"
-            cause = "Only one distinct image has queries, so none is left for --val-out" if images else cause
+            cause = "Only one distinct image has queries, so none is left for --val-out" if names else cause
             raise UserError("\n".join([*(each.text() for each in (queries_table, *listed)), cause]))
+        for name in sorted(corrections.edited - set(selection.images)):
+            warn(
+                f"the edited row of {name} stays, though that photo is gone or left out; delete it if you don't want it"
+            )
+        sides = self._split(names, families)
+        sides |= {families[name]: corrections.rows[name][0].file for name in sorted(corrections.edited & set(families))}
+        counts, lines = {}, dict[str, str]()
         with waiting("Writing the training set"):
-            splits = dict(zip(self._files, map(self._balanced, self._split(images, families)), strict=True))
-            texts = {path: as_lines([self._row(each, path) for each in own]) for path, own in splits.items()}
-        self._refuse_others_files()
-        for path, text in texts.items():
-            with self._manifest.replacing(path) as scratch:
-                write_text(scratch, text)
+            for path in self._files:
+                own = self._lines([each for each in images if sides[families[each.image]] == path], path, standing)
+                counts[str(path)] = corrections.write(path, own)
+                lines |= own
 
-        values = [each.diversity for each in images]
+        values = [each.diversity for each in images] or [0.0]
         spread = dict(zip(("min", "q1", "median", "q3", "max"), np.quantile(values, np.linspace(0, 1, 5)), strict=True))
-        queries, reached = sum(len(each.queries) for each in images), sum(value >= threshold for value in values)
+        queries = sum(len(each.queries) for each in images)
+        reached = sum(each.diversity >= threshold for each in images)
         summary = {
             "format": QUERIES_FORMAT,
             "labels": "model-labelled",
             "images": len(images),
             "queries": queries,
-            "files": {str(path): len(own) for path, own in splits.items()},
+            "files": counts,
+            "edited": sorted(corrections.edited),
             "generators": yields,
             "diversity": spread | {"images_at_threshold": reached},
             "photos": selection.counts | Counter(each.reason for each in left_out),
@@ -103,11 +123,14 @@ class TrainingSetWriter:
         }
         with self._manifest.replacing(self.folder / "summary.json") as scratch:
             write_json(scratch, as_recorded(summary))
-        note = f"{reached:,} of {len(images):,} images reach τ. An image has {queries / len(images):.1f} queries."
+        note = (
+            f"{reached:,} of {len(images):,} images reach τ. An image has {queries / (len(images) or 1):.1f} queries."
+        )
+        if corrections.edited:
+            note += f" The rows of {len(corrections.edited):,} more count as edited, and stay as they are."
         quartiles = Table("Diversity", [list(spread), [f"{value:.3f}" for value in spread.values()]], [note])
         tables = [queries_table, quartiles, *listed]
-        rows = sorted((each for own in splits.values() for each in own), key=lambda each: derive_seed(each.image))
-        cards = [self._card(each) for each in rows[:_SHOWN_IMAGES]]
+        cards = [self._card(name, json.loads(lines[name])) for name in sorted(lines, key=derive_seed)[:_SHOWN_IMAGES]]
         with self._manifest.replacing(self.folder / "report.html") as scratch:
             write_page(
                 scratch,
@@ -115,34 +138,41 @@ class TrainingSetWriter:
                 lead="These queries are model-labelled, and some are wrong. Check them against the pictures.",
                 figure=("The diversity of each image's queries", _spread_plot(values, threshold)),
                 tables=tables,
-                sections={f"{len(cards)} of {len(rows):,} images": cards},
+                sections={f"{len(cards)} of {len(lines):,} images": cards},
                 settings=settings,
             )
         print("\n\n".join(table.text() for table in tables))
-        print(*(f"{len(own):,} images in {path}" for path, own in splits.items()), sep="\n")
+        print(*(f"{count:,} images in {path}" for path, count in counts.items()), sep="\n")
         print(f"Report: {self.folder / 'report.html'}")
 
-    def _split(self, images: list[Labelled], families: dict[str, str]) -> list[list[Labelled]]:
-        """The copies that --keep-similar lets through stay on one side."""
-        if len(self._files) == 1:
-            return [images]
-        names = sorted((each.image for each in images), key=lambda name: derive_seed(self._seed, name), reverse=True)
+    def _split(self, names: list[str], families: dict[str, str]) -> dict[str, Path]:
+        """The file of each family, so that the copies that --keep-similar lets through stay on one side."""
+        names = sorted(names, key=lambda name: derive_seed(self._seed, name), reverse=True)
         drawn = list(dict.fromkeys(families[name] for name in names))  # in the order in which --limit takes them
         size = min(max(1, round(self._val_share * len(drawn))), len(drawn) - 1)
-        held_out = set(drawn[-size:])
-        return [[each for each in images if (families[each.image] in held_out) == wanted] for wanted in (False, True)]
+        return dict.fromkeys(drawn, self._files[0]) | dict.fromkeys(drawn[len(drawn) - size :], self._files[-1])
 
-    def _balanced(self, images: list[Labelled]) -> list[Labelled]:
-        """Shuffle the options so that each letter is right equally often, give or take one."""
+    def _lines(self, images: list[Labelled], path: Path, standing: dict[str, StoredRow]) -> dict[str, str]:
+        """A `standing` row keeps its line. The others' options are shuffled, so that each letter is right as often."""
+        lines = {each.image: row.line for each in images if (row := standing.get(each.image)) and row.file == path}
+        new = [each for each in images if each.image not in lines]
+        used = Counter(LETTERS.index(each["answer"]) for line in lines.values() for each in json.loads(line)["queries"])
+        rarest = []
+        for _ in range(sum(len(each.queries) for each in new)):
+            rarest.append(min(range(4), key=lambda place: used[place]))
+            used[rarest[-1]] += 1
         random = random_stream(self._seed, "letters")
-        places = iter(random.permutation(sum(len(each.queries) for each in images)) % 4)
+        places = iter(random.permutation(rarest))
 
         def shuffled(query: Query) -> Query:
             options = [query.options[i] for i in random.permutation(4) if i != query.answer]
             options.insert(place := int(next(places)), query.options[query.answer])
             return Query(query.question, tuple(options), place)
 
-        return [replace(each, queries=[(shuffled(query), by) for query, by in each.queries]) for each in images]
+        for each in new:
+            balanced = replace(each, queries=[(shuffled(query), by) for query, by in each.queries])
+            lines[each.image] = json.dumps(self._row(balanced, path), ensure_ascii=False)
+        return lines
 
     def _row(self, each: Labelled, path: Path) -> dict[str, Any]:
         return {
@@ -153,18 +183,24 @@ class TrainingSetWriter:
             "format": ROW_FORMAT,
         }
 
-    def _card(self, each: Labelled) -> Card:
-        texts = [
-            Text(query.question, query.lettered_options(), {"answer": LETTERS[query.answer], "by": by}, [], [])
-            for query, by in each.queries
-        ]
-        return Card(f"{each.image}, V = {each.diversity:.3f}", thumbnail(self._photos / each.image), texts)
+    def _card(self, name: str, row: dict[str, Any]) -> Card:
+        texts = []
+        for query in row["queries"]:
+            options = "\n".join(f"{letter}. {option}" for letter, option in query["options"].items())
+            texts.append(
+                Text(query["question"], options, {"answer": query["answer"], "by": query["generator"]}, [], [])
+            )
+        return Card(f"{name}, V = {row['diversity']:.3f}", thumbnail(self._photos / name), texts)
 
-    def _refuse_others_files(self) -> None:
-        outputs = [*self._files, self.folder / "summary.json", self.folder / "report.html"]
-        self._manifest.refuse_foreign(outputs)
+    def _read_files(self) -> Corrections:
+        self._manifest = Manifest(self.folder / MANIFEST)
+        adopt_built_files(self._manifest)
+        reports = [self.folder / "summary.json", self.folder / "report.html"]
+        self._manifest.refuse_foreign(reports)
+        outputs = self._files + reports
         for path in {each.resolve() for each in self._manifest.files()} - {each.resolve() for each in outputs}:
             raise UserError(f"{path} was split off before, and would now overlap; name it as --val-out, or delete it")
+        return Corrections(self._manifest, self._files, self._photos)
 
 
 def _relative(path: Path, start: Path) -> str:

@@ -12,10 +12,11 @@ from safetensors.torch import load_file, save_file
 
 import grpo
 from metrics.results.runs import read_run
-from tests.evaluation import any_loss, write
+from tests.evaluation import any_loss, paint, write
 from tests.helpers import ROOT
 from tests.release import commands
 from tests.release.commands import FOLDER, RECORDED, key_paths, read, run, sample_weights
+from tests.release.record import endpoint
 
 # Times, defaults, wording, and the count of corrections.
 FREE = {"seconds", "id", "versions", "settings", "warnings", "missed", "doubted", "revision"}
@@ -241,8 +242,31 @@ def test_the_builder_goes_on_in_its_work_folder():
     for path, then in before.items():
         assert_kept(read(path), then, path)
     write(Path("built/val.jsonl"), [])
-    with pytest.raises(SystemExit, match="edited since"):
+    run(commands.BUILD)
+    assert read("built/val.jsonl") == [] and read("built/train.jsonl") == before["built/train.jsonl"]
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_corrections_to_the_releases_training_file_last(is_copied):
+    newest = max(path.stat().st_ctime_ns for path in Path().rglob("*"))
+    touched = Path("photos/0.png" if is_copied else "built/train.jsonl.work/summary.json")
+    while touched.stat().st_ctime_ns <= newest:
+        touched.touch()
+    edited, _, untouched = read("built/train.jsonl")
+    edited["queries"][0]["answer"] = "A"
+    write(Path("built/train.jsonl"), [edited, untouched])
+    if not is_copied:  # then even a photo that went with its row isn't taken for the new one
+        os.remove("photos/1.png")
+    new = paint(Path("photos/new.png"))
+    while new.stat().st_ctime_ns <= touched.stat().st_ctime_ns:
+        new.touch()
+    with commands.offline(endpoint):
         run(commands.BUILD)
+        assert all(row in read("built/train.jsonl") for row in (edited, untouched))
+        run(f"{commands.BUILD} --set-size 1")
+    rows = {Path(row["image"]).stem: row for name in ("train", "val") for row in read(f"built/{name}.jsonl")}
+    assert rows.pop("0") == edited
+    assert {name: len(row["queries"]) for name, row in rows.items()} == {"2": 1, "3": 1, "new": 1}
 
 
 @pytest.mark.parametrize("log", commands.LOCAL)

@@ -379,14 +379,117 @@ def test_someone_elses_file_in_the_work_folder_is_kept(job, name):
     assert path.read_text() == text and not server.requests
 
 
-def test_a_file_that_was_edited_or_is_someone_elses_is_kept(job):
-    _, words, sets = job
-    run(*words)
-    run(*words, "--set-size", 4)  # its own file may be replaced
-    (sets / "train.jsonl").write_text(edited := (sets / "train.jsonl").read_text().replace("right", "corrected"))
-    with pytest.raises(SystemExit, match="edited since"):
-        run(*words)
-    assert (sets / "train.jsonl").read_text() == edited
+def lines_of(path):
+    return {Path(json.loads(line)["image"]).stem: line for line in path.read_text().splitlines()}
+
+
+def corrected(line):
+    """With another answer, and spaced as we wouldn't."""
+    return re.sub(r'"answer": "(.)"', lambda old: f'"answer":"{"B" if old[1] == "A" else "A"}"', line, count=1)
+
+
+@pytest.fixture
+def built(job):
+    """A training file of three photos, its lines, and a function that builds it again and gives the new lines."""
+    server, words, sets = job
+
+    def build(*flags):
+        server.requests.clear()
+        run(*words, "--attempts", 1, "--no-blind-test", "--set-size", 3, *flags)
+        return lines_of(sets / "train.jsonl")
+
+    return sets / "train.jsonl", build(), build
+
+
+def test_corrections_last_while_photos_are_added_and_settings_change(job, built):
+    (server, (photos, *_), sets), (path, first, build) = job, built
+    write(path, text := f"{first['blue']}\n{(red := corrected(first['red']))}\n")
+    build()
+    assert path.read_text() == text and not server.requests
+    add_noise_photos(photos, 1)
+    lines = build()
+    assert lines == {"0": lines["0"], "blue": first["blue"], "red": red}
+    lines = build("--set-size", 2, "--seed", 1, "--max-pixels", 4096)
+    assert lines.keys() == {"0", "blue", "red"} and lines["red"] == red
+    assert [len(each.queries) for each in load_dataset(path).examples] == [2, 2, 3]
+    assert sum(each["model"] != "judge" for each in server.requests) == 2
+    figures = summary(sets / "train.jsonl.work")
+    assert (figures["edited"], figures["photos"]["deleted"]) == (["red.png"], 1)
+
+    write(path, "\n".join([lines["blue"], first["green"], first["red"]]))  # both are undone, and another row goes
+    assert [len(json.loads(line)["queries"]) for line in build("--set-size", 2).values()] == [2, 2, 2]
+    path.unlink()
+    assert build().keys() == {"0", "blue", "green", "red"}
+
+
+def test_rows_that_the_builder_dropped_come_back_and_letters_stay_even(job, built):
+    path, first, build = built
+    for limit in (1, 2, 3):
+        assert len(build("--limit", limit)) == limit
+        letters = load_dataset(path).summary()["answers"].values()
+        assert limit == 1 or max(letters) - min(letters) <= 1
+    job[1][0] = job[1][0].rename(job[1][0].with_name("renamed"))
+    assert build().keys() == first.keys() and len(load_dataset(path).examples) == 3
+
+
+def test_a_row_stays_if_it_was_added_or_moved_or_its_photo_is_gone(job, built, capsys):
+    (_, (photos, *_), sets), (path, _, build) = job, built
+    flags = ["--val-out", val := sets / "val.jsonl"]
+    (one, first), (_, second) = build(*flags).items()
+    ((name, moved),) = lines_of(val).items()
+    write(path, text := "\n".join([first, corrected(first), corrected(second), moved]))
+    write(val, "")
+    (photos / f"{one}.png").unlink()
+    assert name in build(*flags, "--set-size", 2) and not val.read_text()
+    assert sorted(path.read_text().splitlines()) == sorted(text.splitlines())
+    assert f"the edited row of {one}.png stays" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_saving_the_file_another_way_is_no_edit(built, encoding, indent):
+    path, first, build = built
+    rows = [json.loads(line) for line in (corrected(first["red"]), first["green"], first["blue"])]
+    path.write_text(
+        "\n\n".join(json.dumps(row, indent=indent, sort_keys=True) for row in rows), encoding, newline="\r\n"
+    )
+    blue, green, red = map(json.loads, build("--set-size", 2).values())
+    assert (len(blue["queries"]), len(green["queries"]), red) == (2, 2, rows[0])
+
+
+def test_an_edit_made_while_the_models_work_is_kept(job, built):
+    path, first, build = built
+    job[0].script = lambda *ask: write(path, corrected(first["red"])) and quiz_master(*ask)
+    assert build("--max-pixels", 4096) == {"red": corrected(first["red"])}
+
+
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_a_kill_during_the_write_is_taken_for_no_correction(job, built, has_moved):
+    path, first, build = built
+    add_noise_photos(job[1][0], 1)
+
+    def killed(scratch, path):
+        if has_moved:
+            scratch.replace(path)
+        raise KeyboardInterrupt
+
+    with mock.patch("runtime.files.move", killed), pytest.raises(SystemExit):
+        build("--limit", 2, "--set-size", 2)
+    assert len(lines_of(path)) == (2 if has_moved else 3)
+    assert build().keys() == {"0", *first} and not summary(path.with_name("train.jsonl.work"))["edited"]
+
+
+def test_another_programs_file_or_a_broken_row_is_refused_and_kept(job, built):
+    path, first, build = built
+    theirs = json.dumps({"image": "../photos/red.png", "queries": json.loads(first["red"])["queries"]})
+    for out, text, message in [
+        (path, theirs, "wasn't written by this command"),
+        (path.with_name("copy.jsonl"), first["red"], "wasn't written by this command"),
+        (path, f"{first['red']}\n{first['blue'][:-1]}", "train.jsonl:2: invalid JSON"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            build("--out", write(out, text), "--max-pixels", 4096)
+        assert out.read_text() == text and not job[0].requests
 
 
 @pytest.mark.parametrize(

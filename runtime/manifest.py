@@ -16,8 +16,7 @@ MANIFEST_FORMAT = 1
 
 
 def row_digest(text: str) -> str:
-    """Of a row or a caption, however it is spaced."""
-    return hashlib.sha256(" ".join(text.split()).encode(errors="replace")).hexdigest()[:16]
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 class Manifest:

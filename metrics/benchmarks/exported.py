@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -27,6 +28,11 @@ def sidecar(image: Path) -> Path:
     return find_file(image.with_suffix(".txt"))
 
 
+def _digest(caption: str) -> str:
+    """Of its words, since an editor may change the spaces, the quotes and the spelling of accents."""
+    return row_digest(" ".join(re.findall(r"\w+", unicodedata.normalize("NFKC", caption))))
+
+
 class Exported:
     """The manifests of earlier exports, each read once."""
 
@@ -43,8 +49,8 @@ class Exported:
         return self._over[folder]
 
     def has(self, text: object, image: Path) -> bool:
-        """By the words alone, so that a caption is still known after its file is renamed, or another row is edited."""
-        return isinstance(text, str) and any(row_digest(text) in each.row_digests for each in self.over(image.parent))
+        """A caption is still known after its file is renamed, or another row is edited."""
+        return isinstance(text, str) and any(_digest(text) in each.row_digests for each in self.over(image.parent))
 
 
 def plan_export(export: Export, folders: Iterable[Path], images: Iterable[Path]) -> dict[Path, list[Path]]:
@@ -84,7 +90,7 @@ def write_export(files: Mapping[Path, list[Path]], folders: Iterable[Path], capt
         if others := [each for each in rivals if os.path.lexists(each) and not any(m.is_ours(each) for m in known)]:
             warn(f"{others[0]} is left as it is, since this command didn't write it, or it was edited since")
             continue
-        rows = {name: row_digest(text) for name, text in own.items()}
+        rows = {name: _digest(text) for name, text in own.items()}
         manifest.record({path: hashlib.sha256(content.encode()).hexdigest()}, {path: rows})
         write_text(path, content)
         count += len(own)

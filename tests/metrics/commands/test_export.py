@@ -115,12 +115,12 @@ def test_what_cant_be_exported_is_refused_before_a_model_is_asked(caption, serve
 def test_an_exported_caption_is_known_however_it_is_reached_or_saved(caption, photos, tmp_path):
     (photos / "link").symlink_to(paint(tmp_path / "elsewhere/far.png").parent)
     (photos / "twin.png").symlink_to(photos / "red.png")
-    run(*caption("sidecars"))
+    run(*caption("sidecars", "Olé"))
     run(*caption("metadata", "Two"))
     assert (
         (photos / "twin.txt").read_text() == (photos / "red.txt").read_text() == (photos / "link/far.txt").read_text()
     )
-    (photos / "red.txt").write_text((photos / "red.txt").read_text(), "utf-8-sig", newline="\r\n")
+    (photos / "red.txt").write_text("Ole\u0301 is “red”.\nIt is plain.", "utf-8-sig", newline="\r\n")
     for suffix in ("png", "txt"):
         os.renames(photos / f"trip/blue.{suffix}", photos / f"sorted/sky.{suffix}")
     (tmp_path / "shortcut").symlink_to(photos / "trip")

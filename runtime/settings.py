@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 
-from runtime.errors import UserError
+from runtime.errors import UserError, warn
 
 _S = TypeVar("_S")
 
@@ -132,6 +132,8 @@ def cli(target: Callable[..., _S], words: list[str] | None = None, **options: An
         parts = [values for each, values in flags if each == name]
         if len(parts) > 1 and typing.get_origin(hint) in (tuple, dict):  # tyro keeps only the last
             args += [flag(name), *(value for values in parts for value in values)]
+        elif any(values != parts[-1] for values in parts):
+            warn(f"{flag(name)} is given {len(parts)} times, and only the last counts")
     return tyro.cli(target, args=args, **options)
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from metrics.benchmarks.references import SceneGraph, Source
+from metrics.benchmarks.references import Reference, SceneGraph, Source
 from runtime.data.images import IMAGE_FIELDS
 from runtime.data.rows import Row, at, noting
 from runtime.data.values import parse_list, parse_text, pick_field
@@ -19,7 +19,7 @@ def read_coco_file(source: Source, content: dict[str, Any]) -> None:
     """Lists of images and of annotations. Karpathy's splits have the first alone, with the captions inside it."""
     beside = source.path.absolute().parent.parent / source.path.stem.rpartition("_")[2]  # annotations/../val2017
     root = beside if beside.is_dir() and not source.image_root else source.root()
-    images = {}
+    images: dict[Any, Reference] = {}
     with at(str(source.path)):
         annotations = list(content.get("annotations", []))
         classes = {each["id"]: parse_text(each["name"], "a category") for each in content.get("categories", [])}
@@ -30,6 +30,8 @@ def read_coco_file(source: Source, content: dict[str, Any]) -> None:
                     _read_karpathy(source, image, place)
                     continue
                 name, coco_id = parse_text(image["file_name"], '"file_name"'), parse_text(image["id"], '"id"')
+                if image["id"] in images and images[image["id"]].name != name:
+                    raise UserError(f"its id {coco_id} is another image's too; give each its own")
                 reference = source.reference(name, place, root / name, "COCO")
                 reference.coco_id = coco_id
                 reference.aliases.add(reference.coco_id)

@@ -10,7 +10,7 @@ from metrics.benchmarks.annotations import is_genome, read_genome
 from metrics.benchmarks.exported import EXPORTED, METADATA, sidecar
 from metrics.benchmarks.questions import parse_question
 from metrics.benchmarks.references import Reference, Source
-from runtime.data.images import find_file, find_files, is_image, parse_image, row_images
+from runtime.data.images import find_file, find_files, images_among, parse_image, row_images
 from runtime.data.queries import row_queries
 from runtime.data.rows import Row, at, find_header, noting, open_text, read_rows
 from runtime.data.values import parse_list, parse_text, pick_field
@@ -68,7 +68,7 @@ def read_indexed(source: Source) -> None:
 def _without_task(fields: dict[str, Any], dataset: str) -> dict[str, Any]:
     """A captioning set, such as COCO_VAL, keeps its descriptions in the column of answers."""
     describes = "question" not in fields or _DESCRIBE.fullmatch(fields["question"] or "") or dataset == "COCO_VAL"
-    is_caption = describes and fields.get("answer") and pick_field(fields, "A", "options", "query") is None
+    is_caption = describes and fields.get("answer") and pick_field(fields, "A", "options", "query", "caption") is None
     return {"caption": fields["answer"]} if is_caption else fields
 
 
@@ -77,7 +77,7 @@ def read_folder(source: Source) -> None:
     folder, files = source.path, find_files(source.path)
     reads_text = source.wanted in ("descriptions", "questions")
     metadata = _metadata(source, files) if reads_text or source.split else {}
-    for file in filter(is_image, files):
+    for file in images_among(files):
         name, rows = file.relative_to(folder), metadata.pop(os.path.abspath(file), [])
         subfolder = source.split if source.split in name.parent.parts else next(iter(name.parent.parts), None)
         if not source.in_split(next((row.fields["split"] for row in rows if row.fields.get("split")), subfolder)):

@@ -109,13 +109,13 @@ def _plan_export(s: CaptionSettings, references: list[Reference]) -> dict[Path, 
 def _write_captions(
     s: CaptionSettings, jobs: list[tuple[Reference, int]], replies: list[Reply], incomplete: Path, manifest: Manifest
 ) -> None:
-    rows, warnings = [], []
+    rows, missing = [], []
     asked = {name: getattr(s, name) for name in CAPTIONING}
     for (each, sample), reply in zip(jobs, replies, strict=True):
-        if reply.problem:
-            warnings.append(f"warning: {each.name!r} has no caption, since {reply.problem}\n")
-            continue
         image = each.name if each.embedded else path_from(s.out, each.path)
+        if reply.problem:
+            missing.append({"image": image, "sample": sample, "problem": reply.problem, "format": ROW_FORMAT})
+            continue
         row = {"image": image, "caption": reply.text, "truncated": reply.truncated, "model": s.model}
         used = asked | ({"temperature": OWN_TEMPERATURE} if reply.own_temperature else {})
         rows.append(row | ({"sample": sample} if s.samples > 1 else {}) | {"captioning": used, "format": ROW_FORMAT})
@@ -123,12 +123,18 @@ def _write_captions(
         raise UserError(f"No caption was written, since {replies[0].problem}; check --max-new-tokens and --context")
     if run := training_of(s.model):  # by which `compare` knows the seeds of one arm
         rows[0]["run"] = run
-    sys.stderr.writelines(warnings)
-    if len(warnings) > MOST_UNSCORED * len(jobs):
+    manifest.remove(listed := s.out.with_name(f"{s.out.name}.missing"))
+    if missing:  # so that a script can tell, even if they are few
+        sys.stderr.writelines(
+            f"warning: {each['image']!r} has no caption, since {each['problem']}\n" for each in missing
+        )
+        with manifest.replacing(listed) as scratch:
+            write_lines(scratch, missing)
+    if len(missing) > MOST_UNSCORED * len(jobs):
         with manifest.replacing(incomplete) as scratch:
             write_lines(scratch, rows)
         raise UserError(
-            f"{len(warnings):,} of {len(jobs):,} captions are missing, so scores of the rest may be untypical. They "
+            f"{len(missing):,} of {len(jobs):,} captions are missing, so scores of the rest may be untypical. They "
             f"are in {incomplete}, and {s.out} isn't written. The warnings give the causes, and the same command asks "
             "only for what is missing"
         )

@@ -29,6 +29,7 @@ _OPENAI_HOST = re.compile(r"([a-z]+\.)?api\.openai\.com")  # with its regions
 _SECRET_HEADER = re.compile(r"^[^:\n]*(?:auth|key|token|secret)[^:\n]*:.*?(\S+)\s*$", re.IGNORECASE | re.MULTILINE)
 _REASONING = re.compile(r"""<think>.*?(</think>|$)|((?!<think>).)*?(?<!["'`])</think>""", re.DOTALL)
 _OUTPUT_LIMIT = re.compile(r"output limit|higher max_")  # in a refusal
+_TRIAL = Ask("Say hello.", max_new_tokens=1024)  # it gets a whole reply, which shows whether the model reasons
 _STOPPED, _CUT = ("stop", "eos", "eos_token", "end_turn", "stop_sequence"), ("length", "max_tokens", "model_length")
 _MALFORMED = (400, 413, 422)  # these and 403 may be about one prompt, whereas other codes are about all
 _PASSING = (408, 409, 429)  # and all from 500
@@ -72,7 +73,7 @@ class EndpointBackend(Backend):
         self._openai = import_extra("openai")
         self._model, self._url, self._settings = model, url, settings
         self._left_out = frozenset[str]()  # fields; without max_tokens, the limit goes by its other name
-        self._opens_reasoning = False  # its template does, so that reasoning which is cut off has no tag at all
+        self._opens_reasoning: bool | None = None  # if its template does, reasoning that is cut off has no tag at all
         self._named_key = settings.named_key(f"{model}@{url}")
         # The client reads OPENAI_* variables as it is made, and would send them to any server.
         foreign = [] if _gets_openai_variables(url) else [name for name in os.environ if name.startswith("OPENAI_")]
@@ -105,7 +106,12 @@ class EndpointBackend(Backend):
             del request.headers["Authorization"]
 
     def _write(self, asks: list[Ask]) -> list[Reply]:
-        return [self._request(ask) for ask in asks]
+        replies = [self._request(ask) for ask in asks]
+        if self._opens_reasoning is None and any(each.truncated for each in replies):
+            self._request(_TRIAL)
+            self._opens_reasoning = bool(self._opens_reasoning)
+        cut = Reply(problem=self._used_up(), final=False)
+        return [cut if each.truncated and self._opens_reasoning else each for each in replies]
 
     def _request(self, ask: Ask) -> Reply:
         content: Any = ask.text
@@ -129,7 +135,8 @@ class EndpointBackend(Backend):
                 problem, suspects = f"the endpoint ignores the token limit ({answer.tokens} for {limit})", "max_tokens"
             else:
                 problem, suspects = self._problem(status, body), str(body).lower() if status in _MALFORMED else ""
-            if not (named := [name for name in optional if re.search(rf"\b{name}\b", suspects)]):
+            # The first that it names, since it may go on to list the fields that it takes.
+            if not (named := [word for word in re.findall(r"\w+", suspects) if word in optional]):
                 return Reply(problem=problem, final=False)
             left_out |= {named[0]}
 
@@ -185,8 +192,9 @@ class EndpointBackend(Backend):
             return Reply(problem=f"the endpoint filtered the reply ({self._reason(0, answer.refusal)})", final=False)
         written = self._clean(answer.text)
         text = without_reasoning(written)
-        self._opens_reasoning |= text != written and not written.startswith("<think>")
-        if answer.truncated and (answer.has_reasoned or self._opens_reasoning or text != written or not text):
+        if (text != written or not answer.truncated) and not self._opens_reasoning:
+            self._opens_reasoning = text != written and not written.startswith("<think>")
+        if answer.truncated and (answer.has_reasoned or text != written or not text):
             return Reply(problem=self._used_up(), final=False)
         if not text:
             return Reply(problem="the endpoint gave no text", final=False)

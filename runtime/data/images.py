@@ -30,7 +30,8 @@ NO_IMAGE_ROOT = "--image-root has no effect on {}, which names no image by a rel
 IMAGE_FIELDS = ("image", "image_path", "images", "file_name", "filename", "imgname")
 
 # Pillow can't read HEIC or JPEG XL, which are here so that they are reported and not passed over.
-_IMAGE_NAME = re.compile(r"(?i)\.(avif|bmp|gif|hei[cf]|jfif|jp(2|e|eg|g)|jxl|png|p[bgnp]m|tga|tiff?|webp)$")
+IMAGE_SUFFIX = r"(?i:\.(a?png|avif|bmp|gif|hei[cf]|jfif|jp(2|e|eg|g)|jxl|p[bgnp]m|tga|tiff?|webp))"
+_NO_IMAGE = {".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".replies", ".incomplete", ".missing"}
 _MAX_THREADS = 16
 _MIN_SIDE = 32
 _MAX_ASPECT = 20
@@ -99,12 +100,19 @@ def find_files(folder: Path) -> list[Path]:
 
 
 def is_image(file: Path) -> bool:
-    return bool(_IMAGE_NAME.search(file.name))
+    return bool(re.fullmatch(IMAGE_SUFFIX, file.suffix))
+
+
+def images_among(files: list[Path]) -> list[Path]:
+    """Those that are named like images. Any other that might be one is reported."""
+    if others := [file for file in files if not is_image(file) and file.suffix.lower() not in _NO_IMAGE]:
+        warn(f"{len(others):,} files, such as {others[0]}, are passed over, since they aren't named like images")
+    return list(filter(is_image, files))
 
 
 def find_images(folder: Path) -> list[str]:
     """The paths, from `folder`, of its files that are named like images."""
-    return [file.relative_to(folder).as_posix() for file in find_files(folder) if is_image(file)]
+    return [file.relative_to(folder).as_posix() for file in images_among(find_files(folder))]
 
 
 def find_file(path: Path) -> Path:
@@ -138,7 +146,7 @@ def parse_image(image: Any) -> str | bytes:
         raise UserError(f"the image {name[:200]!r} is a URL; download it and give its path")
     if "\0" in name:
         raise UserError(f"the image {name[:200]!r} holds a NUL character; correct its name")
-    return name
+    return os.path.expanduser(name) if name.startswith("~/") else name
 
 
 def unpack_image(data: bytes, folder: Path) -> Path:

@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runtime.data.images import IMAGE_FIELDS, MAX_IMAGE_BYTES
+from runtime.data.images import IMAGE_FIELDS, IMAGE_SUFFIX, MAX_IMAGE_BYTES
 from runtime.errors import UserError
 
 ROW_FORMAT = 1
 MAX_ROW_CHARACTERS = 1_000_000
+MAX_JSON_BYTES = 4 * 2**30  # of a file that is one array or object
 
 _TOO_LONG = f"the row has over {MAX_ROW_CHARACTERS:,} characters; shorten it, or split it into several rows"
 _HEAD_CHARACTERS = 2**16
@@ -28,6 +29,8 @@ _PARQUET_BATCH_ROWS = 32
 _TITLE_LINES = 10  # that may stand above a table's header
 _JSON = re.compile(r'\A\s*+(\{|\[\s*+([^\w\s]|\Z))|^[ \t]*+\{ *"\w', re.MULTILINE)  # whose first line may be damaged
 _NEXT_ROW = re.compile(r'\}(?=[ \t]*+\n[\s\ufeff]*+\{\s*+")')  # within one object, a comma would stand between the two
+_SWALLOWED = re.compile(rf"\n.*{IMAGE_SUFFIX}\t")  # a row of a TSV that a stray quote made a part of a cell
+_GAP, _ARRAY_END = re.compile(r"\s*+,?\s*+"), re.compile(r"\s*+\]\s*+\Z")
 _IMAGE_KEYS = {*IMAGE_FIELDS, "image_id", "image_1"}
 _ROW_KEYS = _IMAGE_KEYS - {"images"} | {"caption", "queries", "question", "regions", "reward_model"}
 
@@ -127,11 +130,11 @@ def read_object(path: Path, ignored: Collection[str] = ()) -> dict[str, Any] | N
         text = file.read(_HEAD_CHARACTERS)
         if not text.lstrip().startswith("{"):
             return None
-        text += file.readline() + file.read(_HEAD_CHARACTERS)  # to see past a long first row
+        text += file.readline(MAX_IMAGE_BYTES) + file.read(_HEAD_CHARACTERS)  # to see past a long first row
         if _NEXT_ROW.search(text):
             return None
-        text += file.read()
-    value = _decode(text, str(path), ignored)
+    with _decoding(str(path)):
+        value = _decoder(ignored).decode(_whole_text(path))
     return None if _ROW_KEYS & value.keys() else value
 
 
@@ -145,24 +148,39 @@ def _line_rows(path: Path) -> Iterator[Row]:
                 yield Row(place, _TOO_LONG)
             elif line := line.lstrip("\ufeff").strip():  # files joined with `cat` keep their byte-order marks
                 try:
-                    value = _decode(line)
+                    with _decoding():
+                        value = _decoder().decode(line)
                 except UserError as error:
                     yield Row(place, str(error))
                 else:
                     yield _row(place, value)
 
 
-def _array_rows(path: Path) -> Iterator[Row]:
+def _whole_text(path: Path) -> str:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise UserError(
+            f"{path}: one JSON value can be {MAX_JSON_BYTES >> 30} GiB at most; split it, or use JSON Lines"
+        )
     with open_text(path) as file:
-        text = file.read()
-    if text.lstrip().startswith("{"):  # indented objects, one after another
+        return file.read()
+
+
+def _array_rows(path: Path) -> Iterator[Row]:
+    """A row at a time, since all together would take seven times the memory of their text."""
+    if re.match(r"\s*+\{", text := _whole_text(path)):  # indented objects, one after another
         text = "[" + _NEXT_ROW.sub("},", text) + "]"
-    for number, value in enumerate(_decode(text, str(path)), 1):
-        yield _row(f"{path}:row {number}", value)
+    decoder, number, end = _decoder(), 0, text.index("[") + 1
+    with _decoding(str(path)):
+        while not _ARRAY_END.match(text, end):
+            gap = next(_GAP.finditer(text, end))  # it may be empty
+            if ("," in gap[0]) != (number > 0):
+                raise json.JSONDecodeError("Expecting ',' between rows, or a last ']'", text, gap.end())
+            value, end = decoder.raw_decode(text, gap.end())
+            yield _row(f"{path}:row {(number := number + 1)}", value)
 
 
-def _decode(text: str, file: str = "", ignored: Collection[str] = ()) -> Any:
-    """A line of JSON, or a whole `file`. Plain decoding would silently keep the last value of a repeated key."""
+def _decoder(ignored: Collection[str] = ()) -> json.JSONDecoder:
+    """The plain one would silently keep the last value of a repeated key."""
 
     def to_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(fields := dict(pairs)) < len(pairs):
@@ -172,8 +190,15 @@ def _decode(text: str, file: str = "", ignored: Collection[str] = ()) -> Any:
             fields.pop(key, None)
         return fields
 
+    return json.JSONDecoder(object_pairs_hook=to_dict, strict=False)
+
+
+@contextmanager
+def _decoding(file: str = "") -> Iterator[None]:
+    """Around the decoding of a line of JSON, or of a whole `file`."""
     try:
-        return json.loads(text, object_pairs_hook=to_dict, strict=False)
+        yield
+        return
     except json.JSONDecodeError as error:
         place, cause = f"{file}:{error.lineno}: ", f"{error.msg}: column {error.colno}"
     except (ValueError, RecursionError) as error:
@@ -205,8 +230,7 @@ def find_header(path: Path) -> tuple[int, str, list[str]] | None:
         return None
     for number, line in enumerate(head.split("\n")[: _TITLE_LINES + 1], 1):
         for separator in "\t,;":
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-            names = [cell.upper() if len(cell) == 1 else cell.lower().replace(" ", "_") for cell in cells]
+            names = list(map(_column, next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])))
             if len(names) < 2 or _IMAGE_KEYS.isdisjoint(names):
                 continue
             if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
@@ -216,6 +240,11 @@ def find_header(path: Path) -> tuple[int, str, list[str]] | None:
         f"{path}:1: this is neither JSON, Parquet nor a table with a column image, image_path or file_name, "
         f"as it begins {head[:24]!r}; unpack it, export its rows, or download it again"
     )
+
+
+def _column(cell: str) -> str:
+    name = cell.lstrip("\ufeff").strip()
+    return name.upper() if len(name) == 1 else name.lower().replace(" ", "_")
 
 
 def _table_rows(path: Path, above: int, separator: str, header: list[str]) -> Iterator[Row]:
@@ -228,11 +257,14 @@ def _table_rows(path: Path, above: int, separator: str, header: list[str]) -> It
         reader, number = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), above + 1
         try:
             for cells in reader:
+                if any(map(_SWALLOWED.search, cells)):
+                    raise csv.Error("a quoted cell runs on into the next row")
                 place, number = f"{path}:{number}", above + reader.line_num + 1
                 cells = [cell.strip() for cell in cells]
                 if any(cells[len(header) :]):
                     yield Row(place, f"more cells than columns; quote a cell that holds {separator!r}")
-                elif any(cells) and cells != ["```"]:  # which ends a table that was pasted from Markdown
+                # Markdown ends a pasted table with a fence, and tables joined with `cat` repeat their header.
+                elif any(cells) and cells != ["```"] and list(map(_column, cells)) != header:
                     filled = {name: cell for name, cell in zip(header, cells, strict=False) if cell}
                     yield _table_row(place, dict.fromkeys(header) | filled)
         except csv.Error as error:

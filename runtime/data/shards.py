@@ -17,7 +17,7 @@ def find_shards(path: Path, split: str | None = None) -> list[Path]:
     if path.is_dir():
         found = find_files(path)
     elif "*" in str(path) and not path.exists():
-        found = [Path(name) for name in sorted(glob.glob(str(path)))]
+        found = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]
     else:
         return []
     files = [file for file in found if file.suffix == ".parquet" and file.stem != "metadata"]

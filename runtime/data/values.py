@@ -1,6 +1,7 @@
 """One field of a row, as the text or the list that it stands for."""
 
 import ast
+import json
 import math
 import re
 import reprlib
@@ -10,8 +11,9 @@ from typing import Any
 from runtime.errors import UserError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?""")
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?(?:e[-+]\d++)?""")
 _LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:\s*+,\s*+|\s++|(?=\])))*+\]")  # NumPy writes no commas
+_OTHER_LIST = re.compile(r"""(?s)array\(\[.*\)|\[\s*+(np\.\w+\(|[bu]?['"]).*\]|[({]'[^']*+',\s*+('.*')?[)}]""")
 
 
 def pick_field(fields: dict[str, Any], *names: str) -> Any:
@@ -39,7 +41,15 @@ def parse_list(value: Any) -> list[Any]:
     text = value.strip() if isinstance(value, str) else ""
     with suppress(ValueError, SyntaxError):
         if _LIST.fullmatch(text):
-            return [ast.literal_eval(item) if item[0] in "'\"" else item.rstrip(".") for item in _ITEM.findall(text)]
-    if text.startswith(("['", '["')) and text.endswith("]"):
+            return list(map(_item, _ITEM.findall(text)))
+    if _OTHER_LIST.fullmatch(text):
         raise UserError(f"the list {reprlib.repr(text)} can't be read; write it as ['one', 'two']")
     return value if isinstance(value, list) else [value]
+
+
+def _item(written: str) -> str:
+    if written[0] not in "'\"":
+        return written.rstrip(".")
+    with suppress(ValueError):  # JSON's escapes, such as \/, aren't all Python's
+        return json.loads(written)
+    return ast.literal_eval(written)

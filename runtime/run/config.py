@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import typeguard
 
 from runtime.data.rows import read_toml
-from runtime.errors import UserError
+from runtime.errors import UserError, warn
 from runtime.folders import refuse_changes
 from runtime.migrations import OLD_SETTINGS, RUN_FORMAT, finished_step
 from runtime.run.record import announce, begun_config, identities, refuse_custom_judges
@@ -45,6 +45,8 @@ def read_command_line(
         raise UserError(f"--config and --preset name the presets {' and '.join(sorted(presets))}; keep to one")
 
     is_plan = chosen.get("plan") is not None
+    if is_plan and chosen.get("check"):
+        raise UserError("--plan reads no data, so give --check a command of its own")
     s = defaults_for(chosen.get("preset"), is_plan or chosen.get("data") is not None)
     s = dataclasses.replace(s, out=chosen.get("out", s.out))
     if is_plan or chosen.get("check"):  # these are about a stored run only if it is named
@@ -52,6 +54,8 @@ def read_command_line(
     elif resumes and "out" not in chosen and any(path.suffix.lower() == ".json" for path in parsed.config):
         raise UserError("--config names a record that isn't in its run's folder, so add --out")
     record = begun_config(s.out) if resumes else {}
+    if resumes and not record and (is_plan or chosen.get("check")) and "data" not in chosen:
+        warn(f"{s.out} holds no run, so this is about {'the preset' if is_plan else 'the built-in example'}")
     s = _taken_over(s, record, {name: value for name, value in chosen.items() if name != "weights"})
     for layer in layers:
         s = _overridden(s, layer)

@@ -31,7 +31,7 @@ from runtime.settings import RunSettings
 ROLLOUT_STEPS = 256  # the most steps that rollouts.jsonl holds, besides the first
 _LOGGED_GROUPS = 6  # of each step and each validation
 _LOGS = ("metrics.jsonl", "rollouts.jsonl", "validation.jsonl")
-_OUTPUTS = (*_LOGS, "checkpoints", "final/model*.safetensors", "report.html")
+_OUTPUTS = (*_LOGS, "contributions.jsonl", "checkpoints", "final/model*.safetensors", "report.html")
 
 
 class Run:

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import tracemalloc
 
 import pyarrow
 import pyarrow.parquet
@@ -13,6 +14,7 @@ from metrics.benchmarks.captions import read_captions
 from metrics.benchmarks.reading import read_benchmarks
 from metrics.benchmarks.references import OpenQuestion
 from runtime.data import load_dataset
+from runtime.data.rows import MAX_JSON_BYTES, read_rows
 from runtime.errors import UserError
 from runtime.files import read_lines
 from tests.evaluation import Endpoint, coco, encoded, paint, run, tsv, write
@@ -130,6 +132,8 @@ def test_a_bad_row_is_refused_or_else_skipped_and_counted(tmp_path, kind):
         ('image,question,answers\na.png,How many?,"[12, 13]"', ("12", "13")),
         ('image,question,answer\na.png,Range?,"[12, 13]"', ("[12, 13]",)),
         ('imgname,query,label\na.png,Years?,"[2014, 2016]"', ("[2014, 2016]",)),
+        ("image,question,answers\na.png,How much?,[1.e-03 2.e+00]", ("1.e-03", "2.e+00")),
+        ('image\tquestion\tanswers\na.png\tWhen?\t["1\\/2","\\ud83d\\ude00"]', ("1/2", "\U0001f600")),
         ('image, question, answer\na.png, "Colour, roughly?", "blue"', ("blue",)),
     ],
 )
@@ -152,6 +156,8 @@ def test_numbers_as_a_spreadsheet_saves_them(tmp_path):
     [
         ("index,image_path,caption\n0,a.png,A bus.\n1,b.png,Dogs.", [["A bus."], ["Dogs."]]),
         ("index,image,caption\n0,a.png,A bus.\n0,b.png,Dogs.", [["A bus."], ["Dogs."]]),
+        ("Image,Caption\na.png,A bus.\n\ufeffImage,Caption\nb.png,Dogs.", [["A bus."], ["Dogs."]]),
+        ('image,caption\na.png,"Files:\nb.png,c.png"', [["Files:\nb.png,c.png"]]),
         ("filename,caption\na.png,A bus.", [["A bus."]]),
         ("image,caption\na.png,\"['A bus.', 'A blue bus.']\"", [["A bus.", "A blue bus."]]),
         ('image\tcaption\na.png\t"Stop" is on a sign.\nb.png\tDogs.', [['"Stop" is on a sign.'], ["Dogs."]]),
@@ -160,6 +166,11 @@ def test_numbers_as_a_spreadsheet_saves_them(tmp_path):
 )
 def test_descriptions_in_cells(tmp_path, text, expected):
     assert [image.descriptions for image in read(write(tmp_path / "set.csv", text))] == expected
+
+
+def test_an_index_does_not_put_an_answer_in_a_captions_place(tmp_path):
+    path = write(tmp_path / "set.csv", "index,image,caption,answer\n0,a.png,A bus.,yes")
+    assert read_benchmarks([path], tmp_path)[0][0].descriptions == ["A bus."]
 
 
 def test_captions_may_be_a_table(tmp_path):
@@ -257,3 +268,62 @@ def test_stale_and_foreign_metadata_are_passed_over_aloud(tmp_path, capsys):
     write(tmp_path / "camera" / "metadata.csv", "lens,date\n")
     (image,), left_out = read_benchmarks([tmp_path], tmp_path / "unpacked")
     assert (image.descriptions, left_out.total()) == (["A."], 1) and "camera/metadata.csv" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("cell", ["array(['a', 'b'], dtype=object)", "[np.str_('a')]", "('a', 'b')", "[ 'a', nan ]"])
+def test_a_list_in_another_notation_is_never_one_answer(tmp_path, cell):
+    with pytest.raises(UserError, match=r"tsv:2: .*the list .* can't be read"):
+        read(write(tmp_path / "set.tsv", tsv(["image", "question", "answers"], ["a.png", "Which?", cell])))
+
+
+def test_a_stray_quote_swallows_no_row(tmp_path):
+    with pytest.raises(UserError, match=r"tsv:2: .*runs on into the next row"):
+        read(write(tmp_path / "set.tsv", 'image\tcaption\na.png\t"Stop, it says\nb.png\tA rule of 12"\n'))
+
+
+def test_two_images_with_one_id_are_refused(tmp_path):
+    content = coco({"a.png": ["A."], "b.png": []}, captions=True)
+    content["images"][1]["id"] = 1
+    with pytest.raises(UserError, match="image 2: its id 1 is another image's too"):
+        read(write(tmp_path / "set.json", content))
+
+
+def test_a_tilde_in_a_row_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = write(tmp_path / "sets/set.csv", "image,question,A,B,answer\n~/a.png,Which?,x,y,A")
+    assert paint(tmp_path / "a.png") == read(path)[0].path == load_dataset(path).examples[0].image
+
+
+def test_a_file_that_may_be_an_image_is_passed_over_aloud(tmp_path, capsys):
+    for name in ("b.dng", "download", "a.txt"):
+        write(tmp_path / "photos" / name, "")
+    assert len(read(paint(tmp_path / "photos/a.png").parent)) == 1
+    assert "2 files, such as" in capsys.readouterr().err
+
+
+def test_two_stars_reach_every_depth(tmp_path):
+    for folder, colour in (("set", "red"), ("set/a", "green"), ("set/a/b", "blue")):
+        shard(tmp_path / folder / "train.parquet", colour)
+    assert len(load_dataset(tmp_path / "set/**/*.parquet").examples) == 3
+
+
+def test_an_array_takes_little_more_memory_than_its_text(tmp_path):
+    path = write(tmp_path / "set.json", json.dumps([{"objects": [{"x": 300, "names": ["man"]}] * 20}] * 500))
+    tracemalloc.start()
+    count, peak = sum(1 for _ in read_rows(path)), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 500 and peak < 3 * path.stat().st_size
+
+
+@pytest.mark.parametrize("text", ['[{"a": 1}', '[{"a": 1} {"a": 1}]', '[{"a": 1},]', '[,{"a": 1}]', '[{"a": 1}][]'])
+def test_a_damaged_array_is_refused(tmp_path, text):
+    with pytest.raises(UserError, match=r"set\.json:1: invalid JSON"):
+        list(read_rows(write(tmp_path / "set.json", text)))
+
+
+@pytest.mark.parametrize("text", ['[{"image": "a.png"},\n', '{"images": [\n'])
+def test_a_json_file_over_the_limit_is_refused_unread(tmp_path, text):
+    with write(path := tmp_path / "set.json", text + "\n" * 2**18).open("a") as file:
+        file.truncate(MAX_JSON_BYTES + 1)  # sparse
+    with pytest.raises(UserError, match="4 GiB at most"):
+        read(path)

@@ -133,6 +133,7 @@ def test_an_error_that_only_quotes_the_word_leaves_the_temperature(tmp_path):
     [
         (["seed"], Body(400, raw='[{"error": {"message": "Unknown name \\"%s\\""}}]'), "max_tokens"),
         (["seed", "max_completion_tokens"], Body(422, raw='{"detail": [{"loc": ["body", "%s"]}]}'), "max_tokens"),
+        (["seed"], Body(400, raw='"unknown field `%s`, expected `max_tokens` or `temperature`"'), "max_tokens"),
         (["max_tokens", "temperature"], Body(400, raw='{"error": "%s is not supported"}'), "max_completion_tokens"),
     ],
 )
@@ -175,10 +176,24 @@ def test_a_web_page_is_no_endpoint(tmp_path):
     assert len(server.requests) == 1
 
 
-def test_reasoning_that_the_template_opened_is_no_caption_when_it_is_cut_off(tmp_path):
-    with Endpoint(lambda text, _: "Hm.</think>Red." if text == "a" else completion("Hm, or", "length")) as server:
-        whole, cut = ask(tmp_path, server, "ab", concurrency=1)
-    assert whole.text == "Red." and "--reasoning-tokens" in cut.problem
+@pytest.mark.parametrize("texts", ["abb", "bba", "bcd"])
+def test_reasoning_that_the_template_opened_is_no_caption_when_it_is_cut_off(texts, tmp_path):
+    def script(text, _):
+        return completion("Hm, or", "length") if text in "bcd" else "Hm.</think>Red."
+
+    with Endpoint(script) as server, ChatModels(ChatSettings(concurrency=1), tmp_path / "log") as models:
+        try:
+            replies = models.ask(server.model, list(map(Ask, texts)))
+            assert [reply.text for reply in replies] == ["Red." * (text == "a") for text in texts]
+        except UserError as error:
+            assert "a" not in texts and "--reasoning-tokens" in str(error)
+    assert [line["text"] for line in read_lines(tmp_path / "log")] == ["Red."] * texts.count("a")
+
+
+def test_a_model_that_does_not_reason_is_tried_once_and_keeps_its_cut_replies(tmp_path):
+    with Endpoint(lambda *_: completion("A long", "length")) as server:
+        assert [reply.text for reply in ask(tmp_path, server, "abc", concurrency=1)] == ["A long"] * 3
+    assert len(server.requests) == 4
 
 
 def test_no_constrain_is_advised_only_where_it_is_off(prism):
@@ -264,9 +279,13 @@ def test_an_image_that_a_gateway_forbids_blocks_no_run_but_an_aborted_one_fails_
         for _ in range(2):
             run(*caption, server.model)
             assert len(read_lines(tmp_path / "c.jsonl")) == 24 and "filtered" in capsys.readouterr().err
+            assert [row["image"] for row in read_lines(tmp_path / "c.jsonl.missing")] == ["photos/00.png"]
         server.script = lambda *_: completion("A bl", "abort")
         assert "isn't finished" in refusal(*caption, server.model)
-    assert len(read_lines(tmp_path / "c.jsonl")) == 24
+        assert len(read_lines(tmp_path / "c.jsonl")) == 24
+        server.script = lambda *_: "Fine."
+        run(*caption, server.model)
+    assert not (tmp_path / "c.jsonl.missing").exists()
 
 
 def test_a_server_that_refuses_everything_is_not_sent_everything(tmp_path):

@@ -142,3 +142,15 @@ def test_a_run_with_custom_judges_is_never_repeated_or_resumed_with_models(setti
         read("--config", s.out / "config.json")
     with pytest.raises(UserError, match="its own judges, LetterJudge"):
         grpo.train(replace(s, steps=2))
+
+
+def test_a_flag_that_a_second_one_overrides_is_named(capsys):
+    assert read("--data", "a", "--data", "b", "--seed", 1, "--seed", 1)[0].data == Path("b")
+    assert capsys.readouterr().err == "warning: --data is given 2 times, and only the last counts\n"
+
+
+def test_a_check_is_never_silently_about_something_else(tmp_path, capsys):
+    read("--out", tmp_path / "typo", "--check")
+    assert "typo holds no run, so this is about the built-in example" in capsys.readouterr().err
+    with pytest.raises(UserError, match="give --check a command of its own"):
+        read("--check", "--plan", "8x80")

@@ -172,3 +172,11 @@ def test_an_export_keeps_the_files_that_transformers_4_reads(s, tmp_path):
     assert json.loads((final / "config.json").read_text())["text_config"]["rope_scaling"] == rope
     assert transformers.AutoModelForImageTextToText.from_pretrained(final).dtype.itemsize == 4
     assert transformers.AutoProcessor.from_pretrained(final).image_processor.size["longest_edge"] == s.max_pixels
+
+
+def test_a_users_file_with_the_name_of_the_samplers_log_is_kept(settings):
+    settings.out.mkdir()
+    (path := settings.out / "contributions.jsonl").write_text('{"mine": 1}')
+    with pytest.raises(UserError, match=r"holds contributions\.jsonl"):
+        grpo.train(settings)
+    assert path.read_text() == '{"mine": 1}'

@@ -102,7 +102,7 @@ def main(
     photos: Path,
     steps: int = 2,
     images_per_step: int = 2,
-    parts: tuple[Literal["frozen", "trained", "gradient"], ...] = ("frozen", "trained", "gradient"),
+    parts: tuple[Literal["frozen", "trained", "gradient", "packing"], ...] = ("frozen", "trained", "gradient"),
     model: str = _WORK.policy,
     precisions: tuple[Literal["fp32", "bf16"], ...] = ("fp32",),
 ) -> None:
@@ -112,7 +112,8 @@ def main(
         photos: a folder of JPEG photos. None is used twice, so nothing carries over between steps.
         steps: steps to time, after a first rollout that warms up.
         images_per_step: each with 5 captions of at most 64 tokens.
-        parts: speed with the vision tower frozen or trained, and the check of the loss and gradient.
+        parts: speed with the vision tower frozen or trained, and the check of the loss and gradient. `packing` times
+            our frozen step against our own with --no-packing.
         model: the policy, of SmolVLM's family.
         precisions: both trainers are timed in each.
     """
@@ -125,9 +126,13 @@ def main(
     for part in parts:
         for precision in ("fp32",) if part == "gradient" else precisions:
             with tempfile.TemporaryDirectory() as folder:
-                s = replace(base, out=Path(folder), freeze_vision=part == "frozen", precision=precision)
+                s = replace(base, out=Path(folder), freeze_vision=part != "trained", precision=precision)
                 if part == "gradient":
                     result = in_own_process(compare_gradients, s, paths[0])
+                elif part == "packing":
+                    unpacked = replace(s, packing=False, out=s.out / "plain")
+                    ours, plain = (in_own_process(_time_ours, each, paths, steps) for each in (s, unpacked))
+                    result = {"speedup": round(plain["seconds"] / ours["seconds"], 2), "ours": ours, "plain": plain}
                 else:
                     ours, trl = (in_own_process(each, s, paths, steps) for each in (_time_ours, _time_trl))
                     result = {"speedup": round(trl["seconds"] / ours["seconds"], 2), "ours": ours, "trl": trl}

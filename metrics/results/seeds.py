@@ -31,5 +31,5 @@ def as_cell(figures: Sequence[float], digits: int, sign: str = "+") -> str:
     return f"{mean} [{', '.join(ends)}]" if ends else mean
 
 
-def with_interval(differences: ArrayLike, digits: int = 1, shared: float = 0) -> str:
-    return as_cell(over_seeds(differences, shared), digits)
+def with_interval(differences: ArrayLike, shared: float = 0) -> str:
+    return as_cell(over_seeds(differences, shared), 1)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import grpo
-from judges import Judges
 from runtime.errors import UserError, user_errors
 from runtime.files import write_text
 from runtime.folders import claimed, read_record
@@ -15,13 +14,13 @@ from studies.explain.stages import describe
 from studies.explain.watch import watch_step
 
 
-def explain(s: grpo.Settings, judges: Judges | None = None) -> None:
+def explain(s: grpo.Settings) -> None:
     if (s.images_per_step, s.images_per_update) != (2, 1):
         raise UserError("This shows two updates of one image each; leave out --images-per-step and --images-per-update")
     with claimed(s.out, "explain.json"):
         read_record(s.out / "explain.json", format=1)
         write_text(s.out / "explain.json", '{"format": 1}\n')
-        step = watch_step(s, judges)
+        step = watch_step(s)
         stages, example = describe(step, s), step.group.item.example
         print(f"\nThe image: {example.image}")
         for number, stage in enumerate(stages, 1):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 import grpo
-from judges import Judges
 from rewards import Group, check_terms
 from runtime.cluster import Cluster
 from runtime.cluster.loader import Schedule
@@ -43,13 +42,13 @@ class Step:
     contributions_after: np.ndarray
 
 
-def watch_step(s: grpo.Settings, judges: Judges | None = None) -> Step:
+def watch_step(s: grpo.Settings) -> Step:
     check_terms(s.weights)
     cluster, examples = Cluster(), load_splits(s, s.out / "images")[0].examples
     if len(examples) < 2:
         raise UserError(f"{s.data} has one image, and two updates need two")
     with waiting("Loading the models"):
-        trainer = grpo.Trainer(s, Run(s, cluster), examples, *grpo.load_models(s, cluster, judges))
+        trainer = grpo.Trainer(s, Run(s, cluster), examples, *grpo.load_models(s, cluster))
     batch = Schedule(len(examples), 2, s.seed).batch(1)
     items = next(trainer.loader.stream(examples, [batch], trainer.models.image_engines))
     contributions = trainer.sampler.contributions_of(batch[1])

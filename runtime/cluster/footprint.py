@@ -10,13 +10,12 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import nn
 
-from runtime.engine.families import VisionShape, find_family
+from runtime.engine.families import VisionShape, find_family, most_image_tokens
 from runtime.engine.models import auto_class, read_config
 from runtime.engine.packing import LOGITS_PER_CHUNK
 from runtime.errors import UserError
 
 DIMENSIONS = tomllib.loads(Path(__file__).with_name("dimensions.toml").read_text("utf-8"))
-_UNKNOWN_IMAGE_TOKENS = 4096  # allowed for an image, in a model that has no family
 
 
 @dataclass(frozen=True, match_args=False)
@@ -90,9 +89,7 @@ def cache_bytes_per_token(name: str, s: Workload) -> int:
 
 def longest_sequence(s: Workload) -> int:
     """An image with its markers, the prompt at a token for each character, and a caption."""
-    config = skeleton(s.policy).config
-    family = find_family(config)
-    image = family.vision_shape(config, s.max_pixels).tokens if family else _UNKNOWN_IMAGE_TOKENS
+    image = most_image_tokens(skeleton(s.policy).config, s.max_pixels)
     return image * 9 // 8 + 32 + len(s.prompt) + s.max_new_tokens
 
 

@@ -143,3 +143,9 @@ def find_family(config: Any) -> Family | None:
     """None for a text model, and for one that sees but isn't listed."""
     encoder = getattr(getattr(config, "vision_config", None), "model_type", "")
     return FAMILIES.get(f"{config.model_type} with {encoder}") or FAMILIES.get(config.model_type)
+
+
+def most_image_tokens(config: Any, max_pixels: int) -> int:
+    """That one image becomes. For a model with no family it is a guess."""
+    family = find_family(config)
+    return family.vision_shape(config, max_pixels).tokens if family else 4096

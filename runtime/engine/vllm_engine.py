@@ -16,8 +16,8 @@ from torch import Tensor
 
 from runtime.data.images import Picture
 from runtime.engine.base import Engine, Request, Sample
-from runtime.engine.families import find_family
-from runtime.engine.models import ModelSpec, Prompt
+from runtime.engine.families import most_image_tokens
+from runtime.engine.models import ModelSpec, Prompt, read_config
 from runtime.errors import UserError
 
 MAX_SEQUENCES = 512  # that a training engine on a GPU works on at once
@@ -31,7 +31,7 @@ _ON_CPU = {
     "enable_chunked_prefill": False,  # a seeded request that is split crashes vLLM there
 }
 _ENCODER_CACHE_TOKENS = 8192  # at least
-_OTHER_IMAGE_TOKENS = 4096  # the most that an image is taken to become in a model of no known family
+_STATE_TOKENS = 512  # a sequence's state of linear attention takes at least the cache of so many tokens
 _NEVER = -1e9  # a logit bias; a true infinity would turn into NaN
 
 
@@ -67,8 +67,7 @@ def start_llm(model: ModelSpec, context: int, dtype: torch.dtype, **options: Any
         options = _step_sizes(model, context) | {"enable_prefix_caching": True} | options
     else:
         options = _ON_CPU | {"max_num_batched_tokens": max(1024, context)} | options
-        # With linear attention, the prefix cache needs chunked prefill.
-        options["enable_prefix_caching"] = "linear_attention" not in str(model.text_config)
+        options["enable_prefix_caching"] = not _has_linear_attention(model)  # there it needs chunked prefill
     if model.sees:
         options |= {
             "limit_mm_per_prompt": {"image": 1, "video": 0},
@@ -88,6 +87,10 @@ def start_llm(model: ModelSpec, context: int, dtype: torch.dtype, **options: Any
     )
 
 
+def _has_linear_attention(model: ModelSpec) -> bool:
+    return "linear_attention" in (getattr(model.text_config, "layer_types", None) or ())
+
+
 def _step_sizes(model: ModelSpec, context: int) -> dict[str, int]:
     """Keep the cache of encoded images, which has `max_num_batched_tokens`, from ever being full.
 
@@ -96,8 +99,7 @@ def _step_sizes(model: ModelSpec, context: int) -> dict[str, int]:
     """
     if not model.sees:
         return {"max_num_batched_tokens": max(_ENCODER_CACHE_TOKENS, context)}
-    family = find_family(model.config)
-    image = family.vision_shape(model.config, model.max_pixels).tokens if family else _OTHER_IMAGE_TOKENS
+    image = most_image_tokens(model.config, model.max_pixels)
     cache = max(_ENCODER_CACHE_TOKENS, context, 4 * image)
     return {"max_num_batched_tokens": cache, "max_num_scheduled_tokens": cache // 2 - image}
 
@@ -129,21 +131,29 @@ class VllmEngine(Engine):
             seconds = math.ceil(60 * timeout_minutes)
             options |= {"distributed_timeout_seconds": seconds, "cpu_distributed_timeout_seconds": seconds}
         if budget:
+            # With linear attention, vLLM won't capture CUDA graphs for more sequences than its cache has states for.
+            room = budget.cache_tokens // _STATE_TOKENS if _has_linear_attention(spec) else MAX_SEQUENCES
             options |= {
                 # vLLM wants this share free at start-up even though the cache's size is given.
                 "gpu_memory_utilization": budget.share,
                 "kv_cache_memory_bytes": budget.cache_bytes,
-                "max_num_seqs": MAX_SEQUENCES,
+                "max_num_seqs": max(1, min(room, MAX_SEQUENCES)),
                 "enable_chunked_prefill": True,
                 "enforce_eager": not cuda_graphs,
             }
+        merged = spec.load(dtype).state_dict() if spec.adapters else {}
+        if merged and read_config(spec.name, spec.revision).tie_word_embeddings != spec.config.tie_word_embeddings:
+            raise UserError(
+                f"{spec.name}: this adapter changes the output head or the embeddings, which its base ties, so vLLM "
+                "can't load it. Save the merged model and name that, or use --engine transformers"
+            )
         try:
             self._llm = start_llm(spec, self.context, dtype, **options)
         except (AssertionError, NotImplementedError, ValueError) as error:
             raise UserError(f"{spec.name}: vLLM can't start it; try --engine transformers. {error}") from error
         _ALIVE.append(self._llm)
-        if spec.adapters:
-            self.load_weights(spec.load(dtype).state_dict().items())
+        if merged:
+            self.load_weights(merged.items())
 
     def prepare(self, image: Picture) -> None:
         if self._head(image)["prompt_token_ids"] != self.spec.image_inputs(image)["input_ids"][0].tolist():

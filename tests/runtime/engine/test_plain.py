@@ -18,6 +18,7 @@ from runtime.cluster.policy import Policy
 from runtime.data.images import Picture
 from runtime.engine import Completion
 from runtime.engine.models import ModelSpec, Prompt
+from runtime.engine.vllm_engine import Budget, VllmEngine
 from runtime.errors import UserError
 from runtime.files import read_lines
 from tests.helpers import (
@@ -130,6 +131,16 @@ def test_vllm_follows_the_trainer_and_judges_as_its_forward_pass_does(settings, 
     letters = engine.spec.encode_text(["A", "B"])
     wanted = torch.cat([plain_logprobs(engine.spec, final, noise(0), "Which?", ids) for ids in letters]).softmax(0)
     assert engine.choose([Prompt("Which?", noise(0))], [["A", "B"]]) == [approx(wanted.tolist(), abs=gap)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "most"), [("qwen3_5", 8192, 16), ("qwen3_5", 10**6, 512), ("gemma3", 8192, 512)]
+)
+def test_vllm_gets_no_more_sequences_than_its_cache_has_states_for(models, monkeypatch, kind, tokens, most):
+    given = {}
+    monkeypatch.setattr("runtime.engine.vllm_engine.start_llm", lambda *_, **options: given.update(options))
+    VllmEngine(ModelSpec(models[kind]), 512, torch.bfloat16, Budget(0, 0, tokens, 0.1))
+    assert given["max_num_seqs"] == most
 
 
 def test_no_packing_takes_the_same_steps_and_never_packs(settings, models, tmp_path, monkeypatch):

@@ -107,6 +107,13 @@ def test_vllm_runs_an_adapter_that_lies_in_its_bases_folder(base, cluster):
     assert sample.logprobs == approx(plain_logprobs(spec, model, noise(0), "Hi", sample.tokens).tolist(), abs=2e-3)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_that_unties_its_bases_head_is_refused_before_vllm_starts(base, tmp_path):
+    save_adapter(base, tmp_path / "adapter", modules_to_save=["lm_head"])
+    with pytest.raises(UserError, match="adapter changes the output head"):
+        VllmEngine(ModelSpec(str(tmp_path / "adapter")), 512, torch.float32)
+
+
 @pytest.mark.parametrize(
     ("damage", "problem"),
     [

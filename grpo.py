@@ -60,6 +60,7 @@ from runtime.engine.packing import Batch, pad_with_zeros
 from runtime.engine.vllm_engine import VllmEngine
 from runtime.errors import user_errors
 from runtime.gpus import choose_engine, count_ranks
+from runtime.migrations import takes_splits
 from runtime.progress import waiting
 from runtime.run import Run
 from runtime.run.alarms import Alarms, together, warn_if_nothing_clips
@@ -67,7 +68,7 @@ from runtime.run.config import read_command_line, resumed_settings
 from runtime.run.figures import UpdateLog, greedy_figures, note_advantages, summarise, timed
 from runtime.run.packing_check import check_packing
 from runtime.run.probe import probe, report_probe
-from runtime.run.record import resume_hint
+from runtime.run.record import begun_config, resume_hint
 from runtime.run.scoring import judge_engines, load_captioned_images
 from runtime.seeds import derive_seed
 from runtime.settings import RunSettings, Weights
@@ -750,7 +751,8 @@ def main() -> None:
         if s.plan is not None:
             return print(plan_cards(s, PRESETS, chosen))
         if s.check:
-            print(json.dumps(load_splits(s, None)[0].summary()))
+            by_split = "out" not in chosen or takes_splits(begun_config(s.out))
+            print(json.dumps(load_splits(s, None, by_split=by_split)[0].summary()))
             return
         if s.data is None and is_first_process():
             print(f"No --data: training on the built-in example, with the {s.preset} preset.", flush=True)

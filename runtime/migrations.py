@@ -45,6 +45,11 @@ def finished_step(folder: Path, config: dict[str, Any]) -> int:
     return 0
 
 
+def takes_splits(config: dict[str, Any]) -> bool:
+    """Runs used to take every row of a file that mixes splits, and such a run keeps its rows."""
+    return not config or "by_split" in config
+
+
 def read_otherwise(config: dict[str, Any], paths: dict[str, Any], digests: dict[str, str], rows: int) -> list[str]:
     """The names of a stored run's data files whose `digests` may differ because today's readers are better.
 

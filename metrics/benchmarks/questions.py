@@ -55,7 +55,8 @@ def parse_question(fields: dict[str, Any], source: Source) -> Query | OpenQuesti
 def _answers(fields: dict[str, Any]) -> tuple[str, ...]:
     """The gold answers. Under "answer", a text such as [0, 1] is a single one: an interval, a point or two years."""
     items = parse_list(given := pick_field(fields, "answers", "answer"))
-    if fields.get("answers") is None and isinstance(given, str) and len(items) != 1 and not {"'", '"'} & set(given):
+    only_numbers = isinstance(given, str) and re.fullmatch(r"[][\d\s,.e+-]*", given)
+    if fields.get("answers") is None and only_numbers and len(items) != 1:
         items = [given]
     return tuple(parse_text(each, '"answer"') for each in items or [None])
 

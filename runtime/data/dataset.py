@@ -4,8 +4,10 @@ import hashlib
 import itertools
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from runtime.data.shards import find_shards
 from runtime.errors import UserError, warn
 
 _ROWS_AT_ONCE = 64  # bounds the embedded images that are in memory
+_HELD_OUT = {"validation": r"(val(id|idation)?|dev|eval(uation)?)(?![a-z])", "test": "test"}  # how such names begin
 
 
 @dataclass(frozen=True)
@@ -65,17 +68,19 @@ def load_dataset(
     skip_bad_rows: bool = False,
     image_root: Path | None = None,
     unpack_to: Path | None = None,
+    split: str | None = "train",
 ) -> Dataset:
     """Read and check a data file or a folder of shards, raising one UserError that lists every problem.
 
     Image paths start at `image_root`, by default the file's folder. Embedded images are written under `unpack_to`.
     Without it they are only checked, and their `Example.image` names no file.
+    Of rows that name several splits, those of `split` are taken: "train" or "validation". None takes all.
     """
     examples: list[Example] = []
     skipped: list[str] = []
     places: dict[str, int] = {}  # of the examples, by their images' hashes
     example_of_row, digest, uses_root = [], hashlib.sha256(), False
-    rows = _checked_rows(_parsed_rows(Path(path), image_root), unpack_to)
+    rows = _checked_rows(_parsed_rows(Path(path), image_root, split), unpack_to)
     for row, sha256 in tqdm(rows, "Checking data", unit=" rows", leave=False, disable=None):
         if row.problems:
             skipped.append("\n".join(row.problems))
@@ -145,14 +150,31 @@ def _checked_rows(rows: Iterator[_ParsedRow], unpack_to: Path | None) -> Iterato
             yield row, sha256
 
 
-def _parsed_rows(path: Path, image_root: Path | None) -> Iterator[_ParsedRow]:
+def _parsed_rows(path: Path, image_root: Path | None, split: str | None) -> Iterator[_ParsedRow]:
     shards = find_shards(path)
     if path.is_dir() and not shards:
         raise UserError(f"{path}: this folder has no Parquet shards; cccaption.py writes the queries for images")
+    counts = Counter[str | None]()
     for file in shards or [path]:
         root = Path(image_root or file.parent).absolute()
         for row in read_rows(file):
-            yield _parse_row(row, root, file.name + ":" if len(shards) > 1 else "")
+            counts[own := split and _split_of(row)] += 1
+            if own in (split, None):
+                yield _parse_row(row, root, file.name + ":" if len(shards) > 1 else "")
+    others = [name for name in ("validation", "test", "train") if counts[name] and name != split]
+    if others and not counts[split] and not counts[None]:  # such as test rows for validation
+        yield from _parsed_rows(path, image_root, others[0])
+    elif others:
+        left_out = ", ".join(f"{counts[name]:,} of {name}" for name in others)
+        print(f"{path}: its {split} rows are taken. Rows of other splits are left out: {left_out}", file=sys.stderr)
+
+
+def _split_of(row: Row) -> str | None:
+    """Any name that isn't a held-out split's, such as "restval" or "human", counts as "train"."""
+    with suppress(UserError):  # a broken row is reported where it is parsed
+        if name := str(row.fields.get("split") or "").strip().lower():
+            return next((split for split, start in _HELD_OUT.items() if re.match(start, name)), "train")
+    return None
 
 
 def _parse_row(row: Row, root: Path, shard: str) -> _ParsedRow:

@@ -40,13 +40,20 @@ def find_shards(path: Path, split: str | None = None) -> list[Path]:
 
 def require_whole(shards: list[Path]) -> None:
     """Refuse the shards of one split if their names show that one is missing, or is there twice."""
-    if not (numbered := [match for shard in shards if (match := _NUMBERED.search(shard.name))]):
-        return
-    counts, total = Counter(int(match[1]) for match in numbered), max(int(match[2]) for match in numbered)
-    first = int(total in counts and 0 not in counts)  # some programs count from 1
-    for number in range(first, first + total):
+    if numbered := [match for shard in shards if (match := _NUMBERED.search(shard.name))]:
+        numbers, total = [match[1] for match in numbered], max(int(match[2]) for match in numbered)
+        first = int(max(map(int, numbers)) >= total and 0 not in map(int, numbers))  # some programs count from 1
+        before, after = f"{split_of(shards[0])}-", f"-of-{total:0{len(numbered[0][2])}}"
+        last = first + total - 1
+    else:
+        numbers, before, after = [shard.stem for shard in shards if shard.stem.isdecimal()], "", ".parquet"
+        if not any(number.startswith("0") or number == "1" for number in numbers):  # years, say, are no series
+            return
+        first, last = min(1, *map(int, numbers)), max(map(int, numbers))
+    counts = Counter(map(int, numbers))
+    for number in range(first, last + 1):
         if counts[number] != 1:
-            name = f"{split_of(shards[0])}-{number:0{len(numbered[0][1])}}-of-{total:0{len(numbered[0][2])}}"
+            name = f"{before}{number:0{len(numbers[0])}}{after}"
             fault = f"is there {counts[number]} times; keep one" if counts[number] else "is missing; get it again"
             raise UserError(f"{shards[0].parent}: the shard {name} {fault}")
 

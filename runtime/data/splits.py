@@ -22,34 +22,37 @@ EXAMPLE_FILE = Path(__file__).parent.with_name("example.jsonl")
 
 @waiting("Checking the data and its images")
 def load_splits(
-    settings: RunSettings, unpack_to: Path | None, is_resumed: bool = False
+    settings: RunSettings, unpack_to: Path | None, is_resumed: bool = False, by_split: bool = True
 ) -> tuple[Dataset, Dataset | None]:
     """Check both files whole. The built-in example has nothing to hold out, so it is scored on itself.
 
     A run that `is_resumed` with its validation data goes on even if no image of it is held out.
+    Without `by_split`, a file that mixes splits is taken whole.
     """
     if settings.val_data and not unpack_to:  # looking for copies takes files
         with tempfile.TemporaryDirectory(prefix="cccaption-") as scratch:
-            return load_splits(settings, Path(scratch), is_resumed)
+            return load_splits(settings, Path(scratch), is_resumed, by_split)
     options: dict[str, Any] = {"skip_bad_rows": settings.skip_bad_rows, "image_root": settings.image_root}
-    loaded: dict[Path, Dataset] = {}
+    loaded: dict[str, Dataset] = {}
     problems = []
-    for path in dict.fromkeys(filter(None, (settings.data, settings.val_data))):
+    for split, path in {"train": settings.data, "validation": settings.val_data}.items():
+        if not path:
+            continue
         try:
-            loaded[path] = load_dataset(path, unpack_to=unpack_to, **options)
+            loaded[split] = load_dataset(path, unpack_to=unpack_to, split=split if by_split else None, **options)
         except UserError as error:
             problems.append(str(error))
             continue
-        if skipped := loaded[path].skipped:
+        if skipped := loaded[split].skipped:
             print(*skipped, f"{path}: bad rows skipped: {len(skipped):,}", sep="\n", file=sys.stderr)
     if problems:
-        raise UserError("\n".join(problems))
+        raise UserError("\n".join(dict.fromkeys(problems)))
     if settings.image_root and not loaded:
         warn("--image-root has no effect on the built-in example")
-    training = loaded[settings.data] if settings.data else load_dataset(EXAMPLE_FILE, image_root=example_photos())
+    training = loaded["train"] if settings.data else load_dataset(EXAMPLE_FILE, image_root=example_photos())
     if not settings.val_data:
         return training, None if settings.data else training
-    return training, _held_out(loaded[settings.val_data], training, settings.val_data, is_resumed)
+    return training, _held_out(loaded["validation"], training, settings.val_data, is_resumed)
 
 
 def _held_out(validation: Dataset, training: Dataset, path: Path, is_resumed: bool) -> Dataset:

@@ -11,9 +11,13 @@ from typing import Any
 from runtime.errors import UserError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?(?:e[-+]\d++)?""")
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_ITEM = re.compile(rf"{_QUOTED}|[Tt]rue|[Ff]alse|-?\d++(?:\.\d*+)?(?:e[-+]\d++)?")
 _LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:\s*+,\s*+|\s++|(?=\])))*+\]")  # NumPy writes no commas
-_OTHER_LIST = re.compile(r"""(?s)array\(\[.*\)|\[\s*+(np\.\w+\(|[bu]?['"]).*\]|[({]'[^']*+',\s*+('.*')?[)}]""")
+_OTHER_LIST = re.compile(
+    r"""(?s)array\(\[.*\)|\[\s*+(np\.\w+\(|np\.(True|False)_|[bu]?['"]|([Tt]rue|[Ff]alse|None|null|nan),).*\]"""
+    rf"""|[({{]\s*+({_QUOTED}|True|False),\s*+(['"].*['"]|True|False)?\s*+[)}}]|\{{{_QUOTED}\}}"""  # tuples and sets
+)
 
 
 def pick_field(fields: dict[str, Any], *names: str) -> Any:
@@ -37,7 +41,7 @@ def parse_text(value: object, what: str) -> str:
 
 
 def parse_list(value: Any) -> list[Any]:
-    """A list, a list of texts or numbers as Python or NumPy prints it, or a single value. Nothing is executed."""
+    """A list, a list of plain values as Python or NumPy prints it, or a single value. Nothing is executed."""
     text = value.strip() if isinstance(value, str) else ""
     with suppress(ValueError, SyntaxError):
         if _LIST.fullmatch(text):
@@ -49,7 +53,7 @@ def parse_list(value: Any) -> list[Any]:
 
 def _item(written: str) -> str:
     if written[0] not in "'\"":
-        return written.rstrip(".")
+        return written.rstrip(".").lower()
     with suppress(ValueError):  # JSON's escapes, such as \/, aren't all Python's
         return json.loads(written)
     return ast.literal_eval(written)

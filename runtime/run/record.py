@@ -23,6 +23,7 @@ from runtime.migrations import (
     RUN_FORMAT,
     read_otherwise,
     set_old_validations_aside,
+    takes_splits,
     upgraded_run,
 )
 from runtime.run.checkpoints import last_checkpoint
@@ -44,7 +45,7 @@ class Record:
             refuse_custom_judges(s.out / "config.json", old)
 
         self.prompts = _prompts(s.out, vars(s)["judge_prompts"], prompts, then)
-        whole, held_out = load_splits(s, s.out / "images", "val_data" in then)
+        whole, held_out = load_splits(s, s.out / "images", "val_data" in then, takes_splits(old))
         contents = {"data": whole.digest} | ({"val_data": held_out.digest} if held_out else {})
         reread = read_otherwise(old, settings, contents, len(whole.rows) + len(whole.skipped))
         if reread and not (s.skip_bad_rows or old["settings"]["skip_bad_rows"]):
@@ -54,6 +55,7 @@ class Record:
         self.held_out = held_out if held_out and held_out.examples else None
 
         new = {"format": RUN_FORMAT, "revision": REVISION, "id": uuid.uuid4().hex, "experiment": {"subset_seed": 0}}
+        new["by_split"] = True
         config, self._notes = upgraded_run(old or new, len(whole.rows) > len(whole.examples), reread)
         is_read_otherwise = held_out and (held_out.left_out or len(held_out.rows) > len(held_out.examples))
         self._validation_changed = bool(self._notes and is_read_otherwise) or "val_data" in reread

@@ -12,6 +12,12 @@ from runtime.report.page import thumbnail, write_page
 from runtime.run.config import read_command_line
 from studies.explain.stages import describe
 from studies.explain.watch import watch_step
+from studies.training_flags import refuse_flags
+
+_FIXED = (
+    "check plan steps epochs limit val_data val_every save_every keep_checkpoints export_every trackers processes "
+    "timeout_minutes sampler_start sampler_tries"
+)
 
 
 def explain(s: grpo.Settings) -> None:
@@ -37,6 +43,12 @@ def _defaults(preset: str | None, _: bool) -> grpo.Settings:
     return dataclasses.replace(base, out=Path("runs/explain"), max_new_tokens=40, **sizes)
 
 
+def main(words: list[str] | None = None) -> None:
+    s, chosen = read_command_line(_defaults, "Take one step of GRPO, and show it number by number.", words)
+    refuse_flags(chosen, _FIXED, "This shows one step on two images, in one process and from a uniform sampler")
+    explain(s)
+
+
 if __name__ == "__main__":
     with user_errors():
-        explain(read_command_line(_defaults, "Take one step of GRPO, and show it number by number.")[0])
+        main()

@@ -147,6 +147,18 @@ def test_a_run_on_rows_that_now_merge_keeps_its_weights_and_restarts_its_sampler
     assert "sampler can't be used" not in run("grpo --out claims --steps 5")
 
 
+def test_a_stored_run_keeps_every_split_that_it_trained_on():
+    rows, before = read("train.jsonl"), read("terms/config.json")
+    write(Path("train.jsonl"), [row | {"split": "train" if i else "test"} for i, row in enumerate(rows)])
+    assert f'"images": {len(rows) - 1},' in run("grpo --data train.jsonl --check")
+    assert f'"images": {len(rows)},' in run("grpo --out terms --check")
+    run("grpo --out terms --steps 3")
+    assert read("terms/config.json")["data"] == before["data"]
+    for steps in (1, 2):  # a new run takes the training rows, also when it resumes
+        run(f"grpo --config terms/config.json --out new --force --steps {steps}")
+        assert read("new/config.json")["data"]["images"] == len(rows) - 1
+
+
 def test_a_run_whose_data_is_read_otherwise_today_keeps_its_weights_and_restarts_its_sampler():
     config, rows, before = read("terms/config.json"), read("train.jsonl"), read("terms/metrics.jsonl")
     rows[0]["queries"][0]["question"] += "\nOptions:"  # which the first release took for a part of the question

@@ -11,7 +11,7 @@ import pytest
 from pytest import approx
 
 from runtime.errors import UserError
-from studies.explain.__main__ import explain
+from studies.explain.__main__ import explain, main
 
 
 @pytest.fixture
@@ -70,3 +70,9 @@ def test_it_leaves_a_folder_of_other_files_alone(s):
     (s.out / "step.html").write_text("mine")
     with pytest.raises(UserError, match="a folder of its own"):
         explain(s)
+
+
+@pytest.mark.parametrize("words", ["--check", "--plan 8x80", "--steps 3", "--val-data val.jsonl", "--processes 2"])
+def test_a_flag_without_effect_is_refused(words, tmp_path):
+    with pytest.raises(UserError, match=f"takes no {words.split()[0]}$"):
+        main([*words.split(), "--out", str(tmp_path)])

@@ -234,6 +234,19 @@ def test_shards_are_counted_however_they_are_named(tmp_path, numbers, fault):
             reader(*paths)
 
 
+@pytest.mark.parametrize(
+    ("names", "missing"),
+    [("0000 0002", "0001"), ("0002 0003", "0001"), ("1 2 10", "3"), ("0 1", ""), ("1 2", ""), ("2019 2021", "")],
+)
+def test_a_gap_in_shards_named_by_number_is_noticed(tmp_path, names, missing):
+    files = [shard(tmp_path / "train" / f"{name}.parquet", "red") for name in names.split()]
+    for reader, paths in ((read, files), (read, [tmp_path / "train"]), (load_dataset, [tmp_path / "train/*"])):
+        with (
+            pytest.raises(UserError, match=f"shard {missing}.parquet is miss") if missing else contextlib.nullcontext()
+        ):
+            reader(*paths)
+
+
 def test_sparks_parts_are_one_data_set(tmp_path):
     for number, colour in enumerate(("red", "blue")):
         shard(tmp_path / "hues" / f"part-0000{number}-3f2a-c000.snappy.parquet", colour)
@@ -270,7 +283,28 @@ def test_stale_and_foreign_metadata_are_passed_over_aloud(tmp_path, capsys):
     assert (image.descriptions, left_out.total()) == (["A."], 1) and "camera/metadata.csv" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("cell", ["array(['a', 'b'], dtype=object)", "[np.str_('a')]", "('a', 'b')", "[ 'a', nan ]"])
+@pytest.mark.parametrize("column", ["answer", "answers"])
+@pytest.mark.parametrize("cell", ["[True, False]", "[ True False]", "[true, false]"])
+def test_a_list_of_booleans_is_several_answers(tmp_path, column, cell):
+    (image,) = read(write(tmp_path / "set.tsv", tsv(["image", "question", column], ["a.png", "Which?", cell])))
+    assert image.questions[0].answers == ("true", "false")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "array(['a', 'b'], dtype=object)",
+        "[np.str_('a')]",
+        "('a', 'b')",
+        "[ 'a', nan ]",
+        "[None, 'a']",
+        "(True, False)",
+        '{"a", "b"}',
+        '("a", "b")',
+        "{'a'}",
+        """{'a', "b's"}""",
+    ],
+)
 def test_a_list_in_another_notation_is_never_one_answer(tmp_path, cell):
     with pytest.raises(UserError, match=r"tsv:2: .*the list .* can't be read"):
         read(write(tmp_path / "set.tsv", tsv(["image", "question", "answers"], ["a.png", "Which?", cell])))

@@ -367,3 +367,22 @@ def test_validation_images_in_training_are_left_out(write, tmp_path, capsys):
     assert "1 of its 2 images are in the training data too" in capsys.readouterr().err
     with pytest.raises(UserError, match="val: all its images are in the training data too"):
         load_splits(RunSettings(write(LINE, line("b.png")), held_out), None)
+
+
+@pytest.mark.parametrize(
+    ("splits", "training", "validation"),
+    [
+        (["train", "test", "restval"], "02", "1"),
+        (["Test", "val2017", "train2017", None], "23", "1"),
+        (["validation", "test"], "0", None),
+        (["test", "test"], "01", None),
+        (["human", "valley"], "01", None),
+    ],
+)
+def test_a_file_that_mixes_splits_gives_each_flag_its_own_rows(write, tmp_path, capsys, splits, training, validation):
+    for number in range(len(splits)):
+        (tmp_path / f"{number}.png").write_bytes(png(number))
+    path = write(*(json.dumps(ROW | {"image": f"{i}.png", "split": split}) for i, split in enumerate(splits)))
+    loaded = load_splits(RunSettings(data=path, val_data=validation and path), None)
+    assert [each and "".join(example.name[0] for example in each.examples) for each in loaded] == [training, validation]
+    assert ("other splits are left out" in capsys.readouterr().err) == (len(training) < len(splits))

@@ -527,7 +527,7 @@ def _model_judges(s: Settings, engines: dict[str, Engine], prompts: dict[str, st
     if engine := engines.get("completeness"):
         completeness = ModelCompletenessJudge(engine, s.completeness_style, s.soft_completeness, prompts)
     if engine := engines.get("correctness"):
-        correctness = ModelCorrectnessJudge(engine, s.correctness_style, prompts, s.threshold)
+        correctness = ModelCorrectnessJudge(engine, s.correctness_style, prompts, s.judge_threshold)
     return Judges(completeness, correctness)
 
 
@@ -590,7 +590,7 @@ class Settings(RunSettings):
     weights: Weights = field(default_factory=dict, hash=False)  # of extra reward terms, by their names in rewards.py
     normalise_terms: bool = False  # normalise each reward term within its group before mixing them, as in GDPO
     sub_captions: Unit = "sentences"  # judge whole sentences, or claims of one object, attribute or relation each
-    judge_threshold: float | None = None  # the correctness score that counts as even odds; by default the judge's own
+    judge_threshold: float = 0.5  # the correctness score that counts as even odds
     error_cost: float | None = None  # the share of correctness that each false sub-caption costs, in place of the mean
 
     @property
@@ -598,12 +598,6 @@ class Settings(RunSettings):
         """The arguments of `score_groups`."""
         rules = {"alpha": self.alpha, "max_sub_captions": self.max_sub_captions, "weights": self.weights}
         return rules | {"unit": self.sub_captions, "error_cost": self.error_cost}
-
-    @property
-    def threshold(self) -> float:
-        """A judge's own is 0.5, but for the one that was measured."""
-        measured = {("HuggingFaceTB/SmolVLM-256M-Instruct", "yesno"): 0.03}
-        return self.judge_threshold or measured.get((self.correctness_judge, self.correctness_style), 0.5)
 
     @property
     def term_weights(self) -> dict[str, float]:
@@ -669,7 +663,7 @@ PRESETS = {
         max_pixels=512**2,
         prompt="Describe this image in a few sentences.",
         max_new_tokens=96,
-        alpha=0.85,
+        alpha=0.5,
         weights={"form": 0.25},
         completeness_judge="HuggingFaceTB/SmolLM2-135M-Instruct",
         completeness_style="cloze",
@@ -677,9 +671,6 @@ PRESETS = {
         correctness_judge="HuggingFaceTB/SmolVLM-256M-Instruct",
         correctness_style="yesno",
         sub_captions="claims",
-        max_sub_captions=0,
-        error_cost=0.05,
-        queries_per_image=10,
         sampler_start="uniform",
         epochs=2,
         images_per_step=2,
@@ -714,7 +705,6 @@ def train(s: Settings, judges: Judges | None = None) -> None:
     This is one rank's work: starting `s.processes` ranks, and `s.check`, are left to `main`.
     """
     s = resumed_settings(s, PRESETS)
-    s = dataclasses.replace(s, judge_threshold=s.threshold)  # so that the record holds the number
     check_terms(s.weights)
     cluster = Cluster(s.timeout_minutes)
     with Run(s, cluster) as run:

@@ -36,7 +36,7 @@ PROMPTS = {
         "5: all of it can be seen\n\n"
         "Statement: {sub_caption}"
     ),
-    "yesno": 'Is "{sub_caption}" true of this image? Answer yes or no.',
+    "yesno": "Does the image show this? Answer yes or no.\n{sub_caption}",
     # The words that the judge's reply to each is made to begin with. `cloze` has no reply, as it is simply continued.
     # After "Option" only a letter fits, whereas a free reply's "C" might be the start of "Cannot".
     "letter_reply": "Option",

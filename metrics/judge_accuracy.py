@@ -164,7 +164,7 @@ class JudgesSettings(ResultSettings, ChatSettings):
     soft_completeness: bool = False
     max_sub_captions: int = 5
     sub_captions: Literal["sentences", "claims"] = "sentences"
-    judge_threshold: float | None = None
+    judge_threshold: float = 0.5
     error_cost: float | None = None
     weights: Weights = dataclasses.field(default_factory=dict, hash=False)
 
@@ -191,8 +191,6 @@ def _score_captions(s: JudgesSettings, judges: "Judges", cases: list[tuple[Examp
 def _run(s: JudgesSettings, run: Evaluation) -> None:
     from judges import PROMPTS, Judges, ModelCompletenessJudge, ModelCorrectnessJudge  # it loads torch
 
-    rating = {name: getattr(s, name) for name in ("correctness_judge", "correctness_style", "judge_threshold")}
-    s = dataclasses.replace(s, judge_threshold=dataclasses.replace(training_preset(s.preset), **rating).threshold)
     prompts, items, used = read_prompts(s.judge_prompts, PROMPTS), [], []
     asked = functools.partial(_AskedJudge, s, run.models, prompts=prompts)
     reader = functools.partial(asked, s.completeness_judge, ModelCompletenessJudge, style=s.completeness_style)

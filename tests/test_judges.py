@@ -1,5 +1,4 @@
 import types
-from dataclasses import replace
 
 import pytest
 import torch
@@ -139,27 +138,10 @@ class Blind:
         return [Verdict(len(sentence) / 100) for _, sentence in items]
 
 
-SMALL = grpo.PRESETS["small"]
-
-
-@pytest.mark.parametrize(
-    ("changes", "threshold"),
-    [
-        ({}, 0.03),
-        ({"correctness_judge": "larger"}, 0.5),
-        ({"correctness_style": "score"}, 0.5),
-        ({"correctness_judge": "larger", "judge_threshold": 0.03}, 0.03),
-    ],
-)
-def test_smalls_threshold_belongs_to_its_own_judge(changes, threshold):
-    judges = grpo._model_judges(replace(SMALL, **changes), {"correctness": object()}, {})
-    assert judges.correctness.threshold == threshold
-
-
 def test_the_probe_passes_a_good_judge(capsys):
     figures = probe(Knowing(), Knowing(), lambda path: path)
     assert figures == {"accuracy": 1, "auc": 1, "image_effect": 1}
-    report_probe(figures, SMALL.judge_models, (), False)
+    report_probe(figures, grpo.PRESETS["small"].judge_models, (), False)
     assert "warning" not in capsys.readouterr().err
 
 
@@ -172,7 +154,7 @@ def test_the_probe_refuses_a_guessing_and_a_blind_judge_by_name():
     assert "reader scores 0.25" in warnings and "viewer doesn't see the image" in warnings and "AUC of 0.50" in warnings
     assert "--completeness-style cloze" in warnings and "--correctness-style yesno" in warnings
     with pytest.raises(UserError) as error:
-        report_probe(figures, SMALL.judge_models, {"cloze", "yesno"}, False)
+        report_probe(figures, grpo.PRESETS["small"].judge_models, {"cloze", "yesno"}, False)
     assert "-style" not in str(error.value)
 
 

@@ -85,11 +85,10 @@ def _taken_over(s: _S, record: dict[str, Any], chosen: dict[str, Any]) -> _S:
 
 
 def _held_to(record: dict[str, Any], s: _S) -> _S:
-    """Refuse another experiment than the recorded one. What `s` leaves open is as the run settled it."""
+    """Refuse another experiment than the recorded one."""
     if not record:
         return s
     then = _recorded(record, type(s))
-    s = dataclasses.replace(s, **{name: then[name] for name in ["judge_threshold"] if vars(s)[name] is None})
     # A model is known by its content. For a run that recorded none, that is what its recorded name holds today.
     models, models_now = record["experiment"].get("models") or identities(then), identities(vars(s))
     free = _NOT_TAKEN_OVER | {name for name in models if models[name] == models_now[name]}
@@ -103,7 +102,7 @@ def _overridden(s: _S, values: dict[str, Any]) -> _S:
     if "epochs" in values:  # or an earlier number of steps would override it
         implied["steps"] = None
     if any(values.get(name, old[name]) != old[name] for name in ("correctness_judge", "correctness_style")):
-        implied["judge_threshold"] = None  # it belonged to the other judge
+        implied["judge_threshold"] = 0.5  # it belonged to the other judge
     # A weight replaces that of its own term alone, unless it comes with a whole experiment.
     if "weights" in values and not values.keys() >= s.experiment().keys():
         values = values | {"weights": old["weights"] | values["weights"]}

@@ -235,14 +235,3 @@ def test_every_image_of_a_row_can_be_had(tmp_path):
     rows = write(tmp_path / "rows.jsonl", [{"image_1": "a.png", "image_2": "b.png"}])
     references, left_out = read_benchmarks([table, rows], tmp_path / "unpacked", wanted="every image")
     assert len({each.path for each in references}) == 4 and not left_out
-
-
-def test_another_judge_doesnt_inherit_the_threshold_of_smalls(tmp_path):
-    labels = {"a.png": ["cup", "fork"], "b.png": ["bus", "car"], "c.png": ["cow", "dog"]}
-    for name in labels:
-        paint(tmp_path / name)
-    with Endpoint(lambda _, colour: "Yes" if colour else "A") as server:
-        judges = ["--completeness-judge", server.model, "--completeness-style", "letter", "--correctness-judge"]
-        data = write(tmp_path / "instances.json", coco(labels))
-        run("judges", "--preset", "small", *judges, server.model, "--data", data, "--out", tmp_path / "out")
-    assert summary(tmp_path / "out")["judge"]["judge_threshold"] == 0.5

@@ -1,6 +1,5 @@
 """A run that has gone wrong stops, says why, and leaves nothing spoiled."""
 
-import json
 import math
 from dataclasses import replace
 from types import SimpleNamespace
@@ -199,9 +198,8 @@ def test_a_repeated_runs_threshold_is_not_given_to_another_judge(s):
     grpo.train(replace(s, judge_threshold=0.03, steps=1))
 
     def threshold(*words):
-        return read_command_line(grpo._defaults, "", ["--config", str(s.out / "config.json"), *words])[0].threshold
+        return read_command_line(grpo._defaults, "", ["--config", str(s.out / "config.json"), *words])[
+            0
+        ].judge_threshold
 
     assert (threshold(), threshold("--correctness-judge", "larger")) == (0.03, 0.5)
-    train(s := replace(s, judge_threshold=None, out=s.out / "own"), steps=1)
-    train(s, steps=2)
-    assert json.loads((s.out / "config.json").read_text())["experiment"]["judge_threshold"] == 0.5

@@ -74,7 +74,7 @@ def test_a_changed_preset_or_prompt_leaves_a_run_as_it_began(s, runs, command, m
         (["--lr", "1e-6", "--preset", "paper"], "--lr: was 0.001, now 1e-06"),  # the preset's own value
         (["--group_size=4"], "--group-size: was 3, now 4"),
         (["--no-soft-completeness"], "--soft-completeness: was True, now False"),
-        (["--preset", "small"], "--alpha: was 0.5, now 0.85"),
+        (["--preset", "small"], "--beta: was 0.01, now 0.1"),
     ],
 )
 def test_a_typed_change_is_refused(s, command, words, message):

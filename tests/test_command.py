@@ -1,6 +1,7 @@
 """The command line, in processes of its own."""
 
 import json
+import subprocess
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import grpo
 from runtime.errors import UserError
 from runtime.run.config import read_command_line
-from tests.helpers import finish, start
+from tests.helpers import ROOT, finish, start
 
 
 def parse(monkeypatch, *words):
@@ -32,7 +33,8 @@ def test_a_value_out_of_range_names_its_flag(name, value):
 
 @pytest.mark.slow
 def test_check_prints_one_json_object_and_loads_no_model(data):
-    output = finish(start("grpo.py", "--data", data, "--check", "--policy", "/no/such/model"))
+    command = [sys.executable, "grpo.py", "--data", data, "--check", "--policy", "/no/such/model"]
+    output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
     assert json.loads(output) == {"images": 5, "queries": 15, "answers": {"A": 4, "B": 4, "C": 4, "D": 3}, "skipped": 0}
 
 

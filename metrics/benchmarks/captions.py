@@ -162,7 +162,7 @@ def _caption(row: Row, folder: Path) -> Caption:
         folder,
         row.place,
         _captioning(fields.get("captioning") or {}),
-        run if isinstance(run, dict) and run.keys() == _RUN_KEYS else {},
+        run if isinstance(run, dict) and run.keys() >= _RUN_KEYS else {},
     )
 
 

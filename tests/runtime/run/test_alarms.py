@@ -38,7 +38,7 @@ def test_a_term_that_isnt_a_number_is_named_with_its_caption(s, monkeypatch, val
     monkeypatch.setitem(EXTRA_TERMS, "patchy", lambda each: seen.append(each.text) or (value if len(seen) == 5 else 1))
     with pytest.raises(UserError, match=f"term 'patchy' gave {value!r}") as error:
         train(s, weights={"patchy": weight} if weight else {})
-    assert repr(seen[-1]) in str(error.value) and holds_no_model(s)
+    assert repr(seen[4]) in str(error.value) and holds_no_model(s)
 
 
 class FailsOnce:

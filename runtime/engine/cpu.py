@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,8 +34,6 @@ def quick_attention(
 
 def keep_freed_memory() -> None:
     """glibc hands each large tensor's memory back to the system, so that every step pays for fresh pages again."""
-    # oneDNN would also keep 1,024 kernels, one for each shape that it met. In bf16 they come to gigabytes.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, -1)

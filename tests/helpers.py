@@ -104,11 +104,11 @@ def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
-def plain_logprobs(spec, model, picture, text, tokens, temperature=1.0):
-    """One sequence through transformers' own template, processor and forward: no packing, mask or positions of ours."""
-    content = [{"type": "image", "image": spec.sized(picture.image)}] if picture else []
+def template_inputs(spec, image, text):
+    """One user turn, by transformers' own template and processor."""
+    content = [{"type": "image", "image": image}] if image else []
     content = [*content, {"type": "text", "text": text}] if spec.sees else text
-    inputs = spec.processor.apply_chat_template(
+    return spec.processor.apply_chat_template(
         [{"role": "user", "content": content}],
         add_generation_prompt=True,
         tokenize=True,
@@ -116,6 +116,11 @@ def plain_logprobs(spec, model, picture, text, tokens, temperature=1.0):
         return_tensors="pt",
         **({"enable_thinking": False} if "enable_thinking" in spec.processor.chat_template else {}),
     )
+
+
+def plain_logprobs(spec, model, picture, text, tokens, temperature=1.0):
+    """One sequence through transformers' own template, processor and forward: no packing, mask or positions of ours."""
+    inputs = template_inputs(spec, spec.sized(picture.image) if picture else None, text)
     tokens = torch.tensor([tokens])
     inputs["input_ids"] = torch.cat([inputs["input_ids"], tokens], 1)
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])

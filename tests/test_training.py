@@ -22,7 +22,7 @@ from runtime.engine.models import ModelSpec, Prompt
 from runtime.errors import UserError
 from runtime.files import read_lines
 from runtime.run.checkpoints import list_checkpoints
-from tests.helpers import VISION_FAMILIES, LetterJudge, final_weights, noise, same_weights, write_data
+from tests.helpers import VISION_FAMILIES, LetterJudge, final_weights, noise, same_weights, template_inputs, write_data
 
 
 def log(s, name="metrics"):
@@ -345,14 +345,7 @@ def test_validation_decodes_greedily_too_and_asks_the_judge_that_training_doesnt
     assert s.judge_models.keys() == {"completeness", "correctness"}  # which the memory plan counts
 
     spec, (group, *_) = ModelSpec(s.policy, s.max_pixels), first["greedy_groups"]
-    turn = [{"type": "image", "image": Image.open(group["path"])}, {"type": "text", "text": s.prompt}]
-    inputs = spec.processor.apply_chat_template(
-        [{"role": "user", "content": turn}],
-        add_generation_prompt=True,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-    )
+    inputs = template_inputs(spec, Image.open(group["path"]), s.prompt)
     tokens = spec.load(torch.float32).generate(**inputs, max_new_tokens=8, suppress_tokens=spec.banned_ids)
     assert group["captions"][0]["text"] == spec.decode(tokens[0, inputs["input_ids"].shape[1] :].tolist())
     captions = [each["captions"][0] for each in first["greedy_groups"]]

@@ -11,8 +11,7 @@ from torch.utils._pytree import tree_leaves
 from runtime.engine.models import vision_weights
 
 _ROOM = 2**29  # bytes. Epochs come round in turn, so keeping the first serves better than keeping the latest
-_kept: dict[tuple[bytes, bytes, bool], Any] = {}
-_sizes: list[int] = []
+_kept: dict[tuple[bytes, bytes, bool], tuple[Any, int]] = {}  # the features, and their bytes
 
 
 def kept_features(model: Any, pixels: dict[str, Tensor], encode: Callable[[], Any]) -> Any:
@@ -22,11 +21,10 @@ def kept_features(model: Any, pixels: dict[str, Tensor], encode: Callable[[], An
         model._tower_digest = _digest(weights) + model.config.vision_config.to_json_string().encode()
     key = model._tower_digest, _digest(pixels.values()), torch.is_autocast_enabled("cpu")
     if key in _kept:
-        return _kept[key]
+        return _kept[key][0]
     features = encode()
-    if sum(_sizes) < _ROOM:
-        _kept[key] = features
-        _sizes.append(sum(each.nbytes for each in tree_leaves(features) if isinstance(each, Tensor)))
+    if sum(size for _, size in _kept.values()) < _ROOM:
+        _kept[key] = features, sum(each.nbytes for each in tree_leaves(features) if isinstance(each, Tensor))
     return features
 
 

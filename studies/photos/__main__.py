@@ -1,6 +1,6 @@
 """Train `small` with both rewards, with each alone and with a control, and score captions of unseen photos.
 
-    python -m studies.photos --data coco --train train --test test -- --limit 400 --epochs 1
+    python -m studies.photos --data coco --train train --test test --photos 0 200 -- --epochs 1
     python -m studies.photos --data coco --train train --test dev --arms base dual --seeds 0 -- --alpha 0.5
 
 docs/results.md gives the outcome.

@@ -5,7 +5,7 @@ filters join the image's set. A full set is finished if it is diverse enough, an
 contributing query.
 
 The paper loops over one image at a time. Its generators don't fit on a node together, so here a round covers the whole
-folder, one model at a time. docs/queries.md lists what else we chose.
+folder, one model at a time. docs/data.md lists what else we chose.
 """
 
 import tempfile

@@ -1,4 +1,4 @@
-"""All that the commands, tables and plots know about a metric. docs/adding-a-metric.md shows a whole one."""
+"""All that the commands, tables and plots know about a metric. docs/protocols.md shows a whole one."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

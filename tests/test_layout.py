@@ -1,4 +1,4 @@
-"""The architecture that docs/architecture.md draws."""
+"""The architecture that docs/ablations.md draws."""
 
 import ast
 import shutil

@@ -1,4 +1,4 @@
-"""Read benchmarks as they are published. The content decides the format; docs/benchmarks.md lists them."""
+"""Read benchmarks as they are published. The content decides the format; docs/evaluation.md lists them."""
 
 import os
 from collections import Counter

@@ -60,7 +60,7 @@ class Evaluation:
         usable = [case for case in cases if has(case.reference)]
         for dataset in dict.fromkeys(each.dataset for each in self.references):
             if not any(has(each) for each in self.references if each.dataset == dataset):
-                hint = f"{EXPORTED} don't count" if self.left_out[EXPORTED] else "see docs/benchmarks.md"
+                hint = f"{EXPORTED} don't count" if self.left_out[EXPORTED] else "see docs/evaluation.md"
                 raise UserError(f"{dataset} has no {needs}, which `{self.metric.name}` needs; {hint}")
             if not any(case.reference.dataset == dataset for case in usable):
                 raise UserError(f"None of the captions is for {dataset}; caption it too, or take it out of --data")

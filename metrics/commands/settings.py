@@ -22,7 +22,7 @@ SMALL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings(Checked):
-    data: tuple[Path, ...] = tyro.MISSING  # benchmark files or folders of images (docs/benchmarks.md)
+    data: tuple[Path, ...] = tyro.MISSING  # benchmark files or folders of images (docs/evaluation.md)
     preset: Literal["paper", "small"] = "paper"  # the defaults that other flags override
     image_root: Path | None = None  # folder that image paths are relative to, if not the data file's
     split: str | None = None  # keep only the rows, shards or subfolder of this split

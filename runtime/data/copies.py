@@ -1,7 +1,7 @@
 """Whether one image is a copy of another, even a resized or recompressed one.
 
 A hash finds the images that look alike from afar. So do all tables of one layout, so the nearest few are then compared
-at a size where text shows. docs/queries.md measures both kinds of mistake.
+at a size where text shows. docs/data.md measures both kinds of mistake.
 """
 
 import hashlib

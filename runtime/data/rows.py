@@ -49,7 +49,7 @@ class Row:
 
 
 @contextmanager
-def at(place: str, formats: str = "docs/benchmarks.md") -> Iterator[None]:
+def at(place: str, formats: str = "docs/evaluation.md") -> Iterator[None]:
     """Say where a problem lies, including one of a published format's fields being absent or of another type."""
     try:
         yield

@@ -1,4 +1,4 @@
-"""The example of docs/adding-a-metric.md, added as it is printed."""
+"""The example of docs/protocols.md, added as it is printed."""
 
 import json
 import re
@@ -12,7 +12,7 @@ import metrics
 from tests.evaluation import run, summary, write
 from tests.helpers import ROOT
 
-PAGE = (ROOT / "docs" / "adding-a-metric.md").read_text()
+PAGE = (ROOT / "docs" / "protocols.md").read_text().split("## Adding a metric")[1]
 
 
 @pytest.fixture

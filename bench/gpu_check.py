@@ -1,9 +1,7 @@
 """Check on one GPU, with no download, that a node will train: run this before renting one."""
 
-import copy
 import importlib.util
 import json
-import math
 import os
 import shutil
 import subprocess
@@ -11,34 +9,32 @@ import sys
 import sysconfig
 import tempfile
 import time
-import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
+from unittest import mock
 
 import torch
-from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # so that it also runs as a file
 
 import grpo
-from bench.gpu_engines import SMALL_CARD_BYTES, spare_gib, start_evaluation, train_lora
+from bench.gpu_passes import compare_passes, measure_trainer, noise
 from bench.isolation import in_own_process
-from bench.memory import measure_trainer, noise, random_group
-from bench.step_time import forward_flops
-from runtime.cluster import Cluster
+from runtime.chat import ChatSettings
+from runtime.chat.asks import Ask
+from runtime.chat.local import LocalBackend
+from runtime.cluster import placement
 from runtime.cluster.footprint import DIMENSIONS
-from runtime.cluster.memory import GIB
-from runtime.engine.models import ModelSpec
-from runtime.engine.packing import next_logits, pack, packed_forward, pixel_inputs
+from runtime.cluster.memory import GIB, USABLE, plan_memory
+from runtime.data.images import Picture
+from runtime.engine.models import Prompt
 from runtime.files import read_lines, write_lines
 from runtime.settings import cli, flag
-from studies.random_models import save_random_model
 
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}  # dense bf16
 _GROUP, _IMAGES = grpo.Settings.group_size, 4
 _POLICY = DIMENSIONS[grpo.Settings.policy]
+_SMALL_CARD_BYTES = int(23.5 * GIB)  # what PyTorch finds on a card of 24 GB
 
 
 @dataclass(frozen=True)
@@ -53,114 +49,6 @@ _SIZES = {
     "full": _Size({"text": _POLICY["text_config"], "vision": _POLICY["vision_config"]}, 1024, 512, 64),
     "small": _Size({"text": {"vocab_size": 512, "intermediate_size": 2048, "initializer_range": 0.1}}, 128, 16, 8),
 }
-
-
-def _compare_passes(folder: Path, size: _Size, peak_tflops: float | None) -> dict[str, Any]:
-    """Build the model, then run one group forward and backward in bf16: packed and plain."""
-    on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda" if on_gpu else "cpu")
-    torch.backends.cuda.enable_cudnn_sdp(False)  # as `Cluster` does in a real run
-    with device:
-        save_random_model(folder, "qwen3_vl", dtype=torch.bfloat16, **size.model)
-    spec = ModelSpec(str(folder), size.side**2)
-    model: Any = spec.load(torch.bfloat16).to(device)
-    group: list[Any] = random_group(spec, size.side, size.caption_tokens)
-    (batch,), context = pack(group, 10**6), group[0].context
-    pixels = pixel_inputs(spec, [group[0].picture], device)
-    weights = torch.linspace(-1, 2, _GROUP, device=device)[:, None] / size.caption_tokens
-
-    def packed() -> Tensor:
-        logp = packed_forward(spec, model, batch, grpo.token_logprobs, False, by_segments=True).view(_GROUP, -1)
-        (logp * weights).sum().backward()
-        return logp.detach()
-
-    def plain() -> Tensor:
-        rows = []
-        for caption, weight in zip(group, weights, strict=True):
-            ids = torch.tensor([context + caption.tokens], device=device)
-            kinds = (ids == spec.config.image_token_id).int()
-            hidden = model.base_model(input_ids=ids, mm_token_type_ids=kinds, use_cache=False, **pixels)[0][0]
-            logp = grpo.token_logprobs(next_logits(spec, model, hidden[len(context) - 1 : -1]), ids[0, len(context) :])
-            (logp * weight).sum().backward()
-            rows.append(logp.detach())
-        return torch.stack(rows)
-
-    def measure(run: Callable[[], Tensor]) -> tuple[Tensor, list[Tensor], dict[str, Any]]:
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        seconds = []
-        for _ in range(4):  # the first warms up
-            model.zero_grad()
-            start = time.perf_counter()
-            logp = run().cpu()  # which waits for the GPU
-            seconds.append(time.perf_counter() - start)
-        peak = round(torch.cuda.max_memory_allocated() / GIB, 1) if on_gpu else None
-        return (
-            logp,
-            [each.grad.cpu() for each in model.parameters()],
-            {"seconds": sum(seconds[1:]) / 3, "peak_gib": peak},
-        )
-
-    (logp, gradient, ours), (plain_logp, plain_gradient, theirs) = measure(packed), measure(plain)
-    model.zero_grad()  # on a CPU, `plain_gradient` holds these very tensors
-    with torch.autograd.profiler.profile() as profile:
-        packed()
-    kernels = [event.name for event in profile.function_events or [] if "_scaled_dot_product_" in event.name]
-    name = torch.cuda.get_device_name() if on_gpu else "CPU"
-    peak_tflops = peak_tflops or next((peak for card, peak in _PEAK_TFLOPS.items() if card in name), None)
-    flops = 3 * sum(forward_flops(model, (size.side // 32) ** 2, len(context), _GROUP, size.caption_tokens))
-    tflops = flops / ours["seconds"] / 1e12
-    return {
-        "device": name,
-        "parameters": model.num_parameters(),
-        "logprob_difference": (logp - plain_logp).abs().mean().item(),
-        "gradient_difference": _difference(gradient, plain_gradient),
-        "packed": ours,
-        "plain": theirs,
-        "speedup": theirs["seconds"] / ours["seconds"],
-        "model_tflops": tflops,
-        "model_flop_utilisation": tflops / peak_tflops if peak_tflops else None,
-        "attention_kernels": {kernel: kernels.count(kernel) for kernel in sorted(set(kernels))},
-        "later_segments": (_GROUP - 1) * spec.text_config.num_hidden_layers,
-        "patch_embedding_difference": _compare_patch_embedding(model.model.visual, pixels["pixel_values"]),
-        "vision_layer_waits": _count_waits(model.model.visual, packed) if on_gpu else None,
-    }
-
-
-def _difference(ours: list[Tensor], theirs: list[Tensor]) -> float:
-    """As a share of the norm."""
-    squares = sum((a.float().cpu() - b.float()).square().sum().item() for a, b in zip(ours, theirs, strict=True))
-    return math.sqrt(squares / sum(each.float().square().sum().item() for each in theirs))
-
-
-def _compare_patch_embedding(tower: Any, pixels: Tensor) -> float:
-    """Values and the weight's gradient, against the convolution in fp32 on the CPU."""
-    tower.zero_grad()
-    convolution = copy.deepcopy(tower.patch_embed).cpu().float()
-    convolution.proj.__class__ = nn.Conv3d
-    results = []
-    for embed in (tower.patch_embed, convolution):
-        values = embed(pixels.to(embed.proj.weight.device))
-        values.float().square().sum().backward()
-        results.append((values.detach(), embed.proj.weight.grad))
-    return max(_difference([ours], [theirs]) for ours, theirs in zip(*results, strict=True))
-
-
-def _count_waits(tower: Any, run: Callable[[], Tensor]) -> int:
-    """How often the host waits for the GPU between the tower's first layer and its last."""
-    tower.blocks[0].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("warn"))
-    tower.blocks[-1].register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run()
-    return sum("called a synchronizing" in str(each.message) for each in caught)
-
-
-def _compare_memory(folder: Path, size: _Size) -> dict[str, dict[str, float]]:
-    """The paper's trainer on one rank, with the longest group in a single pass."""
-    s = replace(grpo.PRESETS["paper"], policy=str(folder))
-    result = measure_trainer(s, Cluster(), size.side, 2 * size.caption_tokens)
-    return {kind: {part: count / GIB for part, count in parts.items()} for kind, parts in result.items()}
 
 
 def _train(folder: Path, size: _Size, engine: str, cuda_graphs: bool) -> dict[str, Any]:
@@ -178,7 +66,7 @@ def _train(folder: Path, size: _Size, engine: str, cuda_graphs: bool) -> dict[st
     full |= {"max_pixels": size.side**2, "max_new_tokens": size.sampled_tokens, "lr": 1e-4}
     lora = replace(grpo.PRESETS["one-gpu"], **shared, out=folder / "lora", steps=2, lr=1e-3, cuda_graphs=cuda_graphs)
     lora = replace(lora, max_pixels=min(lora.max_pixels, size.side**2), max_new_tokens=size.caption_tokens)
-    return {"full": _train_and_resume(full), "lora": in_own_process(train_lora, lora)}
+    return {"full": _train_and_resume(full), "lora": in_own_process(_train_lora, lora)}
 
 
 def _train_and_resume(changes: dict[str, Any]) -> dict[str, Any]:
@@ -191,8 +79,76 @@ def _train_and_resume(changes: dict[str, Any]) -> dict[str, Any]:
             raise SystemExit(f"FAILED: training step {steps}; the reason is above")
         shutil.rmtree(s.out / "final")  # to save disk
     shutil.rmtree(s.out / "checkpoints")
-    card = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else SMALL_CARD_BYTES
-    return {"steps": read_lines(s.out / "metrics.jsonl"), "spare_gib": spare_gib(s, card)}
+    card = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else _SMALL_CARD_BYTES
+    return {"steps": read_lines(s.out / "metrics.jsonl"), "spare_gib": _spare_gib(s, card)}
+
+
+def _train_lora(s: grpo.Settings) -> dict[str, Any]:
+    """Train as planned for a card of 24 GB, whatever this one has, and then look at the engines."""
+    on_gpu = torch.cuda.is_available()
+    loaded: list[Any] = []
+    load = grpo.load_models
+
+    def load_and_keep(*arguments: Any) -> Any:
+        loaded.append(load(*arguments))
+        return loaded[0]
+
+    with (
+        mock.patch("grpo.load_models", load_and_keep),
+        mock.patch.object(placement, "_card_bytes", lambda: _SMALL_CARD_BYTES),
+    ):
+        grpo.train(s)
+    # What is reserved would include fragments, which the plan leaves room for and a larger card never has to release.
+    peak = torch.cuda.max_memory_allocated() / GIB if on_gpu else None
+    ((models, _),) = loaded
+
+    (captions,) = models.engines["policy"].generate([Prompt(s.prompt, Picture(noise(64, 9)))], [0], s.group_size, 16)
+    sampled = torch.tensor([logprob for caption in captions for logprob in caption.logprobs])
+    mask, gaps = grpo.token_mask(captions, sampled.device), {}
+    for name, policy in (("gap_to_trainer", models.policy), ("gap_to_base", models.reference)):
+        with torch.no_grad():
+            gaps[name] = (grpo.plain_logprobs(policy, captions).cpu()[mask] - sampled).abs().mean().item()
+    graphs, vllm_on_gpu = None, on_gpu and s.engine == "vllm"
+    if vllm_on_gpu and s.cuda_graphs:
+        from vllm.compilation.counter import compilation_counter
+
+        graphs = compilation_counter.num_cudagraph_captured
+    return gaps | {
+        "steps": read_lines(s.out / "metrics.jsonl"),
+        "engines": len(set(models.engines.values())),
+        "cuda_graphs": graphs,
+        "spare_gib": _spare_gib(s, _SMALL_CARD_BYTES),
+        "planned_gib": USABLE * _SMALL_CARD_BYTES / GIB,
+        "peak_gib": peak,
+        "prefill_ratio": _prefill_ratio(models.engines["correctness"]) if vllm_on_gpu else None,
+    }
+
+
+def _start_evaluation(model: Path, precision: str, image: Path, side: int) -> dict[str, Any]:
+    """Start vLLM as eval.py and cccaption.py do. Its warm-up is where a missing nvcc would show."""
+    backend = LocalBackend(str(model), "vllm", ChatSettings(max_pixels=side**2, context=4096))
+    (reply,) = backend.answer([Ask("Describe it.", image, max_new_tokens=4, temperature=1)])
+    ratio = _prefill_ratio(backend.engine) if torch.cuda.is_available() else None
+    dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}[precision]
+    answers = not reply.problem and backend.engine.dtype == dtype
+    return {"answers": answers, "problem": reply.problem, "dtype": str(backend.engine.dtype), "prefill_ratio": ratio}
+
+
+def _prefill_ratio(engine: Any) -> float:
+    """The prompt tokens that vLLM computes for five requests about each image, over those of one request for each."""
+    side, computed = round(engine.spec.max_pixels**0.5), 0
+    count = 3 * 8192 * 32**2 // side**2  # enough to fill the cache of encoded images three times
+    prompts = [Prompt("Hi", Picture(noise(side, 100 + seed))) for seed in range(count)]
+    contexts = engine.spec.encode(prompts)
+    jobs = [(prompt.picture, ids, {"max_tokens": 1}) for prompt, ids in zip(prompts, contexts, strict=True)]
+    for output in engine._run([job for job in jobs for _ in range(5)]):
+        computed += len(output.prompt_token_ids) - output.num_cached_tokens
+    return computed / sum(map(len, contexts))
+
+
+def _spare_gib(s: grpo.Settings, card_bytes: int) -> float:
+    """Below 0, the memory plan would refuse the run."""
+    return plan_memory(s, s.judge_models, card_bytes, 1).spare_bytes / GIB
 
 
 def _at_most(value: float | None, limit: float) -> bool | None:
@@ -262,18 +218,20 @@ def main(
     if on_gpu and engine == "vllm" and not compiles:
         raise SystemExit("FAILED: vLLM's Triton kernels need gcc and Python.h; install gcc and python3-dev")
     start, chosen = time.perf_counter(), _SIZES[size]
+    side, tokens = chosen.side, chosen.caption_tokens
     with tempfile.TemporaryDirectory(dir=scratch) as name:
         folder = Path(name)
         os.environ["XDG_CACHE_HOME"] = str(folder / "cache")  # or a second check would reuse the sampler's start
-        result = in_own_process(_compare_passes, folder / "model", chosen, peak_tflops)
-        result["trainer_gib"] = in_own_process(_compare_memory, folder / "model", chosen)
+        result = in_own_process(compare_passes, folder / "model", chosen.model, side, tokens, peak_tflops)
+        paper = replace(grpo.PRESETS["paper"], policy=str(folder / "model"))
+        result["trainer_gib"] = in_own_process(measure_trainer, paper, side, 2 * tokens)  # the longest group
         print(json.dumps(result), file=sys.stderr)  # in case training fails
         result |= _train(folder, chosen, engine, cuda_graphs) | {"evaluation": {}}
         if engine == "vllm":  # a GPU evaluates a base model in bf16 and an export in fp32. A CPU has only fp32
             models = {"bf16": folder / "model"} if on_gpu else {}
             for precision, model in (models | {"fp32": folder / "lora" / "final"}).items():
-                arguments = model, precision, folder / "0.png", chosen.side
-                result["evaluation"][precision] = in_own_process(start_evaluation, *arguments)
+                arguments = model, precision, folder / "0.png", side
+                result["evaluation"][precision] = in_own_process(_start_evaluation, *arguments)
     checks = _checks(result)
     failed = [check for check, passed in checks.items() if passed is False]
     result |= {"engine": engine, "minutes": (time.perf_counter() - start) / 60, "failed": failed}

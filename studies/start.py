@@ -14,7 +14,7 @@ from runtime.engine.models import ModelSpec, Prompt
 from runtime.run.exports import export_model
 from runtime.seeds import random_stream
 from studies import world
-from studies.random_models import save_random_model
+from studies.random_models import ROPE, save_random_model
 from studies.supervised import finetune
 
 _TEXT = {
@@ -23,12 +23,7 @@ _TEXT = {
     "num_key_value_heads": 6,
     "initializer_range": 0.05,
     # So large a base leaves most dimensions unrotated, and a place's name can then find its cell from any distance.
-    "rope_parameters": {
-        "rope_type": "default",
-        "rope_theta": 1e8,
-        "mrope_section": [6, 5, 5],
-        "mrope_interleaved": True,
-    },
+    "rope_parameters": ROPE | {"rope_theta": 1e8},
 }
 _VISION = {"depth": 1, "out_hidden_size": 96, "num_position_embeddings": 36, "deepstack_visual_indexes": []}
 _WORDS = (*world.WORDS, *Settings.prompt.removesuffix(".").split(), "user", "assistant")
@@ -57,7 +52,7 @@ def supervised_start(out: Path, seed: int, steps: int, caption: Callable[[world.
 def seeing_model(folder: Path, seed: int, steps: int) -> None:
     """Write a model whose vision tower sees and whose language model is random, unless it is there."""
     if not folder.exists():
-        name = save_random_model(folder.with_name("random"), "qwen3_vl", seed, words=_WORDS, text=_TEXT, vision=_VISION)
+        name = save_random_model(folder.with_name("random"), seed=seed, words=_WORDS, text=_TEXT, vision=_VISION)
         policy = Policy(ModelSpec(name, world.SIZE**2), Cluster())
         _teach_vision(policy, _examples(seed), steps)
         export_model(folder, policy)

@@ -21,13 +21,12 @@ import pytest
 def models(tmp_path_factory):
     """The folder of a tiny random model, for each family and for three kinds that have none."""
     from studies.random_models import save_random_model
-    from tests.other_models import OTHERS, save_other_model
+    from tests.other_models import OTHERS, save_family_model, save_other_model
 
     root = tmp_path_factory.mktemp("models")
     # At the usual 0.02, so small a model barely depends on its input, and a wrong mask or position would pass.
-    text = {"initializer_range": 0.1}
-    families = ("qwen3_vl", "qwen2_5_vl", "idefics3", "llama")
-    known = {family: save_random_model(root / family, family, text=text) for family in families}
+    known = {"qwen3_vl": save_random_model(root / "qwen3_vl", text={"initializer_range": 0.1})}
+    known |= {family: save_family_model(root / family, family) for family in ("qwen2_5_vl", "idefics3", "llama")}
     return known | {kind: save_other_model(root / kind, kind) for kind in OTHERS}
 
 

@@ -1,4 +1,7 @@
-"""Tiny random models that have no family: linear attention, tiles, and a sliding window with a two-way image."""
+"""Tiny random models: the families besides Qwen3-VL, and three kinds that have no family.
+
+Those have linear attention, tiles, and a sliding window with a two-way image.
+"""
 
 from functools import partial
 
@@ -6,16 +9,63 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from studies.random_models import _TEMPLATE, _TINY_TEXT, _TINY_VISION, _tokenizer
+from studies.random_models import _QWEN, _TEMPLATE, _TINY_TEXT, _TINY_VISION, _tokenizer
 
 OTHERS = ["qwen3_5", "internvl", "gemma3"]
 _VIT = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 _SIZE = {"height": 32, "width": 32}
 
 
+def save_family_model(folder, family):
+    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    build, tokens = {
+        "qwen2_5_vl": (_qwen2_5, _QWEN),
+        "idefics3": (_smolvlm, ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *tiles]),
+        "llama": (lambda tokenizer, text: (transformers.LlamaConfig(**text), tokenizer), []),
+    }[family]
+    tokenizer = _tokenizer(tokens, (), 0)
+    text = _TINY_TEXT | {"vocab_size": len(tokenizer), "initializer_range": 0.1}
+    text |= {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "pad_token_id": None}
+    config, processor = build(tokenizer, text)
+    loader = transformers.AutoModelForCausalLM if family == "llama" else transformers.AutoModelForImageTextToText
+    torch.manual_seed(0)
+    model = loader.from_config(config, dtype=torch.float32)
+    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+def _qwen2_5(tokenizer, text):
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=text | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}},
+        vision_config=_TINY_VISION | {"patch_size": 14, "fullatt_block_indexes": [1], "window_size": 56},
+        tie_word_embeddings=True,
+        **dict(zip(names, tokenizer.convert_tokens_to_ids(_QWEN), strict=True)),
+    )
+    config.text_config.tie_word_embeddings = True
+    image, video = transformers.Qwen2VLImageProcessor(patch_size=14, merge_size=2), transformers.Qwen2VLVideoProcessor()
+    template = _TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
+    return config, transformers.Qwen2_5_VLProcessor(image, tokenizer, video, chat_template=template)
+
+
+def _smolvlm(tokenizer, text):
+    config = transformers.Idefics3Config(
+        text_config=text | {"model_type": "llama"},
+        vision_config=_VIT | {"image_size": 64, "patch_size": 16},
+        scale_factor=2,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    image = transformers.Idefics3ImageProcessor(size={"longest_edge": 256}, max_image_size={"longest_edge": 64})
+    template = _TEMPLATE.replace("IMAGE", "<image>")
+    return config, transformers.Idefics3Processor(image, tokenizer, image_seq_len=4, chat_template=template)
+
+
 def save_other_model(folder, kind, image_tokens=4):
     build, tokens = {
-        "qwen3_5": (_qwen, ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]),
+        "qwen3_5": (_qwen, _QWEN),
         "internvl": (_internvl, ["<img>", "</img>", "<IMG_CONTEXT>", "<video>"]),
         "gemma3": (partial(_gemma, image_tokens), ["<start_of_image>", "<end_of_image>", "<image_soft_token>"]),
     }[kind]

@@ -123,7 +123,7 @@ def test_the_reward_alone_is_the_cpus(s):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_evaluation_writes_chooses_and_follows_a_schema(tmp_path, dtype):
-    name = save_random_model(tmp_path / "model", "qwen3_vl", dtype=dtype, text={"initializer_range": 0.1})
+    name = save_random_model(tmp_path / "model", dtype=dtype, text={"initializer_range": 0.1})
     noise(0).image.save(photo := tmp_path / "photo.png")
     schema = object_schema(a={"type": "boolean"})
     asks = [Ask("Describe.", photo, max_new_tokens=3), Ask("Red?", photo, choices=("No", "Yes"))]

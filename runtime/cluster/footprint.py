@@ -1,4 +1,4 @@
-"""The bytes that one model takes on a card, from its config alone. bench/memory.py compares them with a real run."""
+"""The bytes that one model takes on a card, from its config alone. bench/gpu_check.py compares them with a real run."""
 
 import copy
 import functools

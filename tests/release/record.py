@@ -41,7 +41,7 @@ def write_model():
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 16}
     vision |= {"patch_size": 8, "num_position_embeddings": 16}
     spread = {"initializer_range": 0.2}
-    save_random_model(Path("model"), "qwen3_vl", words=THINGS, text=text | spread, vision=vision | spread)
+    save_random_model(Path("model"), words=THINGS, text=text | spread, vision=vision | spread)
     weights = load_file("model/model.safetensors")
     favoured = AutoTokenizer.from_pretrained("model").convert_tokens_to_ids(
         [*(f"Ġ{w}" for w in THINGS), ".", "<|im_end|>"]

@@ -51,7 +51,7 @@ def edit(path, part, **values):
 def published(tmp_path_factory):
     """In bf16, which its config says as Qwen3-VL's does: of the text model alone, and written by transformers 4."""
     folder = tmp_path_factory.mktemp("published")
-    save_random_model(folder, "qwen3_vl", dtype=torch.bfloat16, text={"initializer_range": 0.1})
+    save_random_model(folder, dtype=torch.bfloat16, text={"initializer_range": 0.1})
     config = json.loads((folder / "config.json").read_text())
     del config["dtype"], config["vision_config"]["dtype"]
     write(folder / "config.json", config | {"transformers_version": "4.57.0"})

@@ -10,7 +10,7 @@ from pytest import approx
 from torch.utils.flop_counter import FlopCounterMode
 
 import grpo
-from bench.memory import WAYS, measure_trainer
+from bench.gpu_passes import measure_trainer
 from bench.step_time import forward_flops
 from runtime.cluster import footprint
 from runtime.cluster.memory import GIB, fitting_plan, plan_memory
@@ -148,12 +148,10 @@ def test_judges_of_one_model_are_counted_once():
     ]
 
 
-@pytest.mark.parametrize("way", ["frozen vision", "LoRA", "full, checkpointed"])
-def test_the_plan_counts_what_a_real_pass_allocates(tmp_path, cluster, way):
-    model = save_random_model(
-        tmp_path, "qwen3_vl", text={"intermediate_size": 4096}, vision={"intermediate_size": 1024}
-    )
-    planned, measured = measure_trainer(grpo.Settings(policy=model, **WAYS[way]), cluster, 256, 32).values()
+@pytest.mark.parametrize("way", [{"freeze_vision": True}, {"lora_rank": 16}, {"activation_checkpointing": True}])
+def test_the_plan_counts_what_a_real_pass_allocates(tmp_path, way):
+    model = save_random_model(tmp_path, text={"intermediate_size": 4096}, vision={"intermediate_size": 1024})
+    planned, measured = measure_trainer(grpo.Settings(policy=model, **way), 256, 32).values()
     assert (planned["weights"], planned["optimizer"]) == (measured["weights"], measured["optimizer"])
     assert 0.8 < planned["activations"] / measured["activations"] < 1.3
 

@@ -137,7 +137,7 @@ def test_evaluation_takes_its_share_from_the_free_memory_of_its_fullest_card(mod
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
 def test_evaluation_keeps_the_precision_of_a_models_files(tmp_path, monkeypatch, stored):
-    name = save_random_model(tmp_path, "qwen3_vl", dtype=stored)
+    name = save_random_model(tmp_path, dtype=stored)
     assert gpu_options(monkeypatch, "evaluation", name, 64**2)["dtype"] == stored
 
 

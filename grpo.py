@@ -61,7 +61,7 @@ from runtime.engine.vllm_engine import VllmEngine
 from runtime.errors import user_errors
 from runtime.gpus import choose_engine, count_ranks
 from runtime.migrations import takes_splits
-from runtime.progress import waiting
+from runtime.progress import progress, waiting
 from runtime.run import Run
 from runtime.run.alarms import Alarms, together, warn_if_nothing_clips
 from runtime.run.config import read_command_line, resumed_settings
@@ -408,7 +408,8 @@ class Trainer:
 
         steps = range(run.step + 1, last_step + 1)
         batches = self.loader.stream(self.examples, map(schedule.batch, steps), self.models.image_engines)
-        for step, items in zip(self.cluster.progress(steps, "Training", done=run.step), batches, strict=True):
+        shown = progress(steps, "Training", initial=run.step, total=last_step, unit=" steps")
+        for step, items in zip(shown, batches, strict=True):
             figures, records = self.step(items, schedule.epoch(step))
             run.log_step(step, schedule.epoch(step), figures, records)
             self.save_if_due(step)

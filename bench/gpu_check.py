@@ -25,8 +25,7 @@ from runtime.chat import ChatSettings
 from runtime.chat.asks import Ask
 from runtime.chat.local import LocalBackend
 from runtime.cluster import placement
-from runtime.cluster.footprint import DIMENSIONS
-from runtime.cluster.memory import GIB, USABLE, plan_memory
+from runtime.cluster.memory import DIMENSIONS, GIB, USABLE, plan_memory
 from runtime.data.images import Picture
 from runtime.engine.models import Prompt
 from runtime.files import read_lines, write_lines

@@ -19,12 +19,12 @@ from torch import Tensor, nn
 import grpo
 from bench.step_time import forward_flops
 from runtime.cluster import Cluster
-from runtime.cluster.footprint import trainer_bytes
-from runtime.cluster.memory import GIB
+from runtime.cluster.memory import GIB, trainer_bytes
 from runtime.cluster.policy import Policy
 from runtime.data.images import Picture
+from runtime.engine.features import pixel_inputs
 from runtime.engine.models import ModelSpec, Prompt
-from runtime.engine.packing import Continuation, next_logits, pack, packed_forward, pixel_inputs
+from runtime.engine.packing import Continuation, next_logits, pack, packed_forward
 from runtime.seeds import random_stream
 from studies.random_models import save_random_model
 

@@ -12,7 +12,7 @@ from torch import nn
 sys.path.insert(0, str(Path(__file__).parent.parent))  # so that it also runs as a file
 
 import grpo
-from runtime.cluster.footprint import cache_bytes_per_token, skeleton
+from runtime.cluster.memory import cache_bytes_per_token, skeleton
 from runtime.cluster.placement import plan_cards
 from runtime.settings import cli
 

@@ -13,6 +13,7 @@ from runtime.cluster.policy import Policy, gathered
 from runtime.engine.models import Prompt
 from runtime.engine.packing import Continuation
 from runtime.files import append_lines, recover_log, remove_folder, remove_leftovers
+from runtime.progress import progress
 from runtime.run.alarms import Alarms
 from runtime.run.checkpoints import checkpoint_step, last_checkpoint, load_checkpoint, save_checkpoint
 from runtime.run.exports import export_model
@@ -42,7 +43,7 @@ def finetune(
     has_work_to_save.set()
     alarms = Alarms()
 
-    for step in cluster.progress(range(done + 1, steps + 1), "Supervised training", done):
+    for step in progress(range(done + 1, steps + 1), "Supervised training", initial=done, total=steps, unit=" steps"):
         loss = _backward(policy, batch(step), micro_batch_tokens)
         rate = optimizer.param_groups[0]["lr"] = lr * factor(step)
         grad_norm = gathered(torch.nn.utils.clip_grad_norm_(policy.trained_parameters().values(), 1.0)).item()

@@ -23,11 +23,8 @@ class Journal:
     """The replies in the file at `path`, which only one command may have open."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._index = path, Store()
-
-    def load(self) -> None:
         """Read the file, and drop a last line that a kill cut short."""
-        size = 0
+        self._path, self._index, size = path, Store(), 0
         for line, end in read_journal(self._path):
             self._remember(line)
             size = end

@@ -41,7 +41,7 @@ class ChatModels:
     """
 
     def __init__(self, settings: ChatSettings, journal: Path) -> None:
-        self._settings, self._path, self._journal = settings, journal, Journal(journal)
+        self._settings, self._path = settings, journal
         self._workers: dict[str, Workers] = {}  # of the one model that is loaded
         # A checkpoint's export. Its place is fixed, so that what a kill leaves behind goes with the next run.
         self._scratch, self._export = journal.with_name(f".{journal.name}.export"), ExitStack()
@@ -55,7 +55,7 @@ class ChatModels:
     def __enter__(self) -> "ChatModels":
         with ExitStack() as lock:
             lock.enter_context(locked(self._path.with_name(f".{self._path.name}.lock"), self._path))
-            self._journal.load()
+            self._journal = Journal(self._path)
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._lock = lock.pop_all()
         return self

@@ -12,6 +12,7 @@ from runtime.cluster.ranks import Cluster
 from runtime.data import Example
 from runtime.data.images import Picture, load_picture
 from runtime.engine import Engine
+from runtime.progress import progress
 from runtime.seeds import random_stream
 
 _KEPT_IMAGES = 64  # a small data set is prepared once for all epochs
@@ -80,9 +81,7 @@ class Loader:
     def sweep(
         self, examples: Sequence[Example], engines: Sequence[Engine], start: int = 0, label: str = ""
     ) -> Iterator[list[LoadedExample]]:
-        """The same for all examples from `start`, in their order. With a `label` it shows its progress."""
+        """The same for all examples from `start`, in their order, under a progress bar."""
         indices = range(len(examples))
         batches = [indices[first : first + self._sweep_size] for first in indices[start :: self._sweep_size]]
-        shown = self._cluster.progress(batches, label, unit="batches")
-        for _, items in zip(shown, self.stream(examples, batches, engines), strict=True):
-            yield items
+        yield from progress(self.stream(examples, batches, engines), label, total=len(batches), unit=" batches")

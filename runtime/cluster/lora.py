@@ -12,14 +12,14 @@ from runtime.seeds import derive_seed
 _ALPHA = 32  # an adapter is scaled by this over its rank, so that one learning rate suits all ranks
 
 
-def add_adapters(model: Any, rank: int, seed: int) -> Any:
+def add_adapters(model: Any, rank: int, seed: int, revision: str | None) -> Any:
     """Put an fp32 adapter on each trainable linear layer but the output head, and freeze the model."""
     import peft
 
     layers = [(name, each) for name, each in model.named_modules() if type(each) is nn.Linear]
     names = [name for name, each in layers if each.weight.requires_grad and each is not model.get_output_embeddings()]
     config = peft.LoraConfig(
-        r=rank, lora_alpha=_ALPHA, target_modules=names, base_model_name_or_path=model.name_or_path
+        r=rank, lora_alpha=_ALPHA, target_modules=names, base_model_name_or_path=model.name_or_path, revision=revision
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "adapters"))
@@ -30,14 +30,10 @@ def add_adapters(model: Any, rank: int, seed: int) -> Any:
     return config
 
 
-def adapted_layers(model: nn.Module) -> dict[str, Any]:
-    return {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
-
-
 @contextmanager
-def adapters_off(model: nn.Module) -> Iterator[None]:
+def adapters_off(model: Any) -> Iterator[None]:
     """By their scale. peft's own switch changes which parameters need a gradient, and FSDP has fixed that."""
-    layers = adapted_layers(model).values()
+    layers = [layer for layer in model.modules() if hasattr(layer, "lora_A")]
     for layer in layers:
         layer.set_scale("default", 0)
     try:

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import torch
 
-from runtime.cluster.footprint import DIMENSIONS, Workload, skeleton
-from runtime.cluster.memory import GIB, Plan, engine_roles, fitting_plan
+from runtime.cluster.memory import DIMENSIONS, GIB, Plan, Workload, engine_roles, fitting_plan, skeleton
 from runtime.cluster.policy import Policy
 from runtime.cluster.ranks import Cluster
 from runtime.data.images import processed_sizes

@@ -13,17 +13,9 @@ from torch import Tensor, nn
 from runtime.cluster import lora
 from runtime.cluster.ranks import Cluster
 from runtime.data.images import Picture
+from runtime.engine import packing
 from runtime.engine.models import ModelSpec, Prompt, computing_in, vision_weights
-from runtime.engine.packing import (
-    Batch,
-    Continuation,
-    Readout,
-    Row,
-    make_rows,
-    packed_forward,
-    side_by_side,
-    without_placeholders,
-)
+from runtime.engine.packing import Batch, Continuation, Readout, Row, packed_forward
 from runtime.engine.plain import model_inputs
 from runtime.errors import UserError
 
@@ -74,11 +66,9 @@ class Policy:
         if freeze_vision:
             for name in vision_weights(self.model):
                 self.model.get_parameter(name).requires_grad_(False)
-        self.lora_config = lora.add_adapters(self.model, lora_rank, seed) if lora_rank else None
+        self.lora_config = lora.add_adapters(self.model, lora_rank, seed, spec.revision) if lora_rank else None
         # A sharded tower has to run on all ranks equally often, which rules out reusing its results.
         self.reuse_features = (freeze_vision or not trainable) and not self.sharded
-        if self.lora_config:
-            self.lora_config.revision = spec.revision
         self._adapters_off = False
         self._root: Any = _Root(self.model).eval()
         if fsdp:
@@ -103,10 +93,10 @@ class Policy:
         """Pack them, or those in `rows`. Fillers, which have no members, give all ranks the same number of passes."""
         chosen = {row: continuations[row] for row in (range(len(continuations)) if rows is None else rows)}
         if self.spec.packs:
-            batches = fill_passes(make_rows(chosen, budget), budget, self._image_tokens)
+            batches = packing.fill_passes(packing.make_rows(chosen, budget), budget, self._image_tokens)
         else:  # one image to a pass
             sizes = {row: len(each.context + each.tokens) for row, each in chosen.items()}
-            passes = side_by_side(chosen, sizes.__getitem__, budget, lambda row: chosen[row].picture)
+            passes = packing.side_by_side(chosen, sizes.__getitem__, budget, lambda row: chosen[row].picture)
             batches = [Batch([Row(None, members=own)], [chosen[row] for row in own]) for own in passes]
         missing = max(self.cluster.gather([len(batches)])) - len(batches)
         if missing:
@@ -124,7 +114,7 @@ class Policy:
         def forward() -> Tensor:
             inputs = model_inputs(self.spec, self.model, [(image, ids) for ids in input_ids.tolist()])
             inputs |= {"attention_mask": attention_mask}
-            return without_placeholders(self.spec, self.model(**inputs, use_cache=False).logits)
+            return packing.without_placeholders(self.spec, self.model(**inputs, use_cache=False).logits)
 
         return self._run(forward)
 
@@ -167,25 +157,6 @@ class Policy:
                 yield f"{layer}.weight", lora.merged(layer, gathered(tensor), a, b, dtype)
             elif ".lora_" not in name:
                 yield name.replace(".base_layer.", "."), gathered(tensor.to(dtype))
-
-
-def fill_passes(rows: list[Row], budget: int, image_tokens: Callable[[Row], int]) -> list[Batch]:
-    """Passes of at most `budget` tokens, of which at most a quarter are images', unless one row has more.
-
-    An image's token takes several times a caption's memory. The largest pass comes first on every rank, because each
-    pass lasts as long as the slowest rank's.
-    """
-    passes: list[list[Row]] = []
-    for row in sorted(rows, key=lambda row: -len(row.ids)):
-        for others in passes:
-            joined = [*others, row]
-            if sum(len(each.ids) for each in joined) <= budget and sum(map(image_tokens, joined)) <= budget // 4:
-                others.append(row)
-                break
-        else:
-            passes.append([row])
-    passes.sort(key=lambda rows: -sum(len(row.ids) for row in rows))
-    return [Batch(rows) for rows in passes]
 
 
 def gathered(tensor: Any) -> Tensor:

@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,7 +15,6 @@ from torch import nn
 from tqdm import tqdm
 
 from runtime.cluster.launch import RENDEZVOUS, threads_per_rank
-from runtime.progress import progress
 
 _T = TypeVar("_T")
 
@@ -40,10 +39,6 @@ class Cluster:
         if self.is_main:
             tqdm.write(str(message))
             sys.stdout.flush()
-
-    def progress(self, items: Sequence[_T], label: str, done: int = 0, unit: str = "steps") -> Iterator[_T]:
-        """Iterate with a bar and an estimate of the time left."""
-        yield from progress(items, label, initial=done, total=done + len(items), unit=f" {unit}")
 
     def gather(self, items: list[_T]) -> list[_T]:
         """Every rank's items, on every rank."""

@@ -21,9 +21,8 @@ class RoomyLayer(DynamicLayer):
         self.keys[:, :, -1:], self.values[:, :, -1:] = keys, values
         return self.keys, self.values
 
-    def batch_select_indices(self, indices: Tensor) -> None:
-        """Only the rows whose place changes are copied."""
-        moved = (indices != torch.arange(len(indices), device=indices.device)).nonzero()[:, 0]
+    def shrink(self, rows: int, gaps: Tensor, fillers: Tensor) -> None:
+        """Keep the first `rows`, once later ones have filled the `gaps` among them. No other row is copied."""
         for each in self._store:
-            each[moved] = each[indices[moved]]
-        self._store = [each[: len(indices)] for each in self._store]
+            each[gaps] = each[fillers]
+        self._store = [each[:rows] for each in self._store]

@@ -9,7 +9,6 @@ plain forward for each sequence, but whatever they share is computed once.
 """
 
 import copy
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +19,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from runtime.data.images import Picture
-from runtime.engine.features import kept_features
+from runtime.engine.features import image_inputs
 from runtime.engine.models import ModelSpec
 from runtime.engine.segments import find_segments
 
@@ -65,6 +64,25 @@ def pack(continuations: Sequence[Continuation], budget: int) -> list[Batch]:
     """Batches of at most `budget` tokens, padding included. A longer sequence gets a batch to itself."""
     rows = make_rows(dict(enumerate(continuations)), budget)
     return [Batch(each) for each in side_by_side(rows, lambda row: len(row.ids), budget)]
+
+
+def fill_passes(rows: list[Row], budget: int, image_tokens: Callable[[Row], int]) -> list[Batch]:
+    """Passes of at most `budget` tokens, of which at most a quarter are images', unless one row has more.
+
+    An image's token takes several times a caption's memory. The largest pass comes first on every rank, because each
+    pass lasts as long as the slowest rank's.
+    """
+    passes: list[list[Row]] = []
+    for row in sorted(rows, key=lambda row: -len(row.ids)):
+        for others in passes:
+            joined = [*others, row]
+            if sum(len(each.ids) for each in joined) <= budget and sum(map(image_tokens, joined)) <= budget // 4:
+                others.append(row)
+                break
+        else:
+            passes.append([row])
+    passes.sort(key=lambda rows: -sum(len(row.ids) for row in rows))
+    return [Batch(rows) for rows in passes]
 
 
 def side_by_side(
@@ -132,7 +150,7 @@ def packed_forward(
     The trainer attends `by_segments`. A judge's rows are short and branch every few tokens, so it uses a dense mask.
     """
     layout = _end_to_end if by_segments else padded_inputs
-    inputs = layout(spec, model, batch) | image_inputs(spec, model, batch, reuse_features)
+    inputs = layout(spec, model, batch) | image_inputs(spec, model, [row.picture for row in batch.rows], reuse_features)
     hidden = model.base_model(**inputs, use_cache=False).last_hidden_state
     rows = hidden[0].split([len(row.ids) for row in batch.rows]) if by_segments else hidden
     hidden = torch.cat([states[row.readers] for states, row in zip(rows, batch.rows, strict=True)])
@@ -217,18 +235,6 @@ def padded_inputs(spec: ModelSpec, model: Any, batch: Batch) -> dict[str, Any]:
     }
 
 
-def image_inputs(spec: ModelSpec, model: Any, batch: Batch, reuse_features: bool) -> dict[str, Any]:
-    """`reuse_features` promises that the vision tower is as it was loaded."""
-    images = [row.picture for row in batch.rows if row.picture is not None]
-    if not images:
-        return {}
-    # transformers ignores keywords that it doesn't know, and the model would then answer blind.
-    if reuse_features and "mm_encoder_outputs" in inspect.signature(model.base_model.forward).parameters:
-        features = [_features(spec, model, image) for image in images]
-        return {"mm_encoder_outputs": {"image": spec.family.join_features(features)}}
-    return pixel_inputs(spec, images, model.device)
-
-
 def _subtree_ends(depths: list[int], width: int) -> list[int]:
     """For each token, the place just after its last descendant. Padding has no descendants."""
     ends = [len(depths)] * len(depths) + list(range(len(depths) + 1, width + 1))
@@ -247,26 +253,3 @@ def _positions(spec: ModelSpec, model: Any, row: Row) -> Tensor:
     head = spec.family.positions(model, spec.image_inputs(row.picture))
     text = head.max() + 1 + torch.arange(len(depths))
     return torch.cat([head, text.expand(len(head), -1)], dim=1)[:, depths]
-
-
-def pixel_inputs(spec: ModelSpec, images: list[Picture], device: torch.device) -> dict[str, Tensor]:
-    return {
-        key: torch.cat([spec.image_inputs(image)[key].to(device) for image in images], spec.family.pixel_dim)
-        for key in spec.family.pixel_inputs
-    }
-
-
-def _features(spec: ModelSpec, model: Any, image: Picture) -> Any:
-    @torch.no_grad()
-    def encode() -> Any:
-        output = model.base_model.get_image_features(**pixel_inputs(spec, [image], model.device), return_dict=True)
-        output.last_hidden_state = output.last_hidden_state.new_empty(0)  # large, and never read
-        return output
-
-    def find() -> Any:
-        if model.device.type != "cpu":  # a GPU encodes quickly, and has no memory to spare
-            return encode()
-        return kept_features(model, pixel_inputs(spec, [image], model.device), encode)
-
-    precision = model.dtype, torch.is_autocast_enabled(model.device.type)
-    return image.cached(("features", spec.name, spec.max_pixels, precision, model.device), find)

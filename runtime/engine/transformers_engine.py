@@ -7,21 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runtime.engine import plain
+from runtime.engine import packing, plain
 from runtime.engine.base import Engine, Request, Sample
 from runtime.engine.cpu import prepacked
+from runtime.engine.features import image_inputs
 from runtime.engine.models import ModelSpec, computing_in
-from runtime.engine.packing import (
-    Batch,
-    Continuation,
-    Row,
-    image_inputs,
-    next_logits,
-    pack,
-    packed_forward,
-    padded_inputs,
-    side_by_side,
-)
+from runtime.engine.packing import Batch, Continuation, Row
 from runtime.errors import UserError
 from runtime.seeds import random_stream
 
@@ -48,7 +39,7 @@ class TransformersEngine(Engine):
             return len(request.seeds) * (len(request.context) + request.max_new_tokens)
 
         samples = defaultdict(list)
-        for batch in side_by_side(requests, cost, CACHE_TOKENS, kind):
+        for batch in packing.side_by_side(requests, cost, CACHE_TOKENS, kind):
             first, owners = batch[0], [request for request in batch for _ in request.seeds]
             with computing_in(self.dtype, self.model):
                 if self.spec.packs and not first.schema:
@@ -69,8 +60,9 @@ class TransformersEngine(Engine):
 
         spec, model = self.spec, self.model
         prompts = Batch([Row(each.picture, each.context, list(range(len(each.context)))) for each in requests])
-        inputs = padded_inputs(spec, model, prompts) | image_inputs(spec, model, prompts, self._reuse_features)
-        output = model.base_model(**inputs, use_cache=True)
+        images = image_inputs(spec, model, [each.picture for each in requests], self._reuse_features)
+        inputs = packing.padded_inputs(spec, model, prompts)
+        output = model.base_model(**inputs, **images, use_cache=True)
 
         source = torch.tensor([i for i, each in enumerate(requests) for _ in each.seeds], device=model.device)
         lengths = torch.tensor([len(each.context) for each in requests], device=model.device)[source]
@@ -87,7 +79,7 @@ class TransformersEngine(Engine):
 
         with torch.inference_mode(), prepacked(model, len(samples), self.dtype):
             for step in range(max_new_tokens):
-                logits = next_logits(spec, model, hidden)
+                logits = packing.next_logits(spec, model, hidden)
                 tokens, logprobs = plain.draw(logits, [draws[i][step] for i in live], temperature)
                 for i, token, logprob in zip(live, tokens.tolist(), logprobs.tolist(), strict=True):
                     samples[i][0].append(token)
@@ -98,7 +90,10 @@ class TransformersEngine(Engine):
                 if len(keep) < len(live):  # the last rows fill the gaps, so that the others stay where they are
                     last = [j for j in keep if j >= len(keep)]
                     keep = [j if j in keep else last.pop() for j in range(len(keep))]
-                    cache.batch_select_indices(torch.tensor(keep, device=model.device))
+                    gaps = [j for j, old in enumerate(keep) if old != j]
+                    moves = torch.tensor([gaps, [keep[j] for j in gaps]], dtype=torch.long, device=model.device)
+                    for layer in cache.layers:
+                        layer.shrink(len(keep), *moves)
                     live, tokens, visible = [live[j] for j in keep], tokens[keep], visible[keep]
                     positions = positions[..., keep, :]
                 hidden = model.base_model(
@@ -121,8 +116,8 @@ class TransformersEngine(Engine):
         budget = max([_ROW_TOKENS, *(2 * len(item.context) for item in items)])
         totals: dict[int, float] = {}
         with computing_in(self.dtype, self.model):
-            for batch in pack(items, budget):
-                logprobs = packed_forward(self.spec, self.model, batch, _logprobs, self._reuse_features).cpu()
+            for batch in packing.pack(items, budget):
+                logprobs = packing.packed_forward(self.spec, self.model, batch, _logprobs, self._reuse_features).cpu()
                 parts = logprobs.split([len(items[member].tokens) for member in batch.members])
                 totals.update(zip(batch.members, (part.sum().item() for part in parts), strict=True))
         ordered = (totals[i] for i in range(len(items)))

@@ -1,31 +1,20 @@
 """Try a new run's judges where the truth is known."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
 from runtime.data.images import Picture
-from runtime.data.queries import Query
 from runtime.data.splits import captioned_examples
 from runtime.errors import refuse_unless_forced
 from runtime.progress import waiting
 
 
-class _Answers(Protocol):
-    def answer(self, items: list[tuple[str, Query]]) -> Sequence[tuple[float, bool]]: ...
-
-
-class _Rates(Protocol):
-    def rate(self, items: list[tuple[Picture, str]]) -> Sequence[tuple[float, bool]]: ...
-
-
 @waiting("Trying the judges")
-def probe(
-    completeness: _Answers | None, correctness: _Rates | None, load_picture: Callable[[Path], Picture]
-) -> dict[str, float]:
-    """Figures for each judge that is there."""
+def probe(completeness: Any, correctness: Any, load_picture: Callable[[Path], Picture]) -> dict[str, float]:
+    """Figures for each of the two judges of judges.py, unless it is None."""
     examples = captioned_examples()
     figures = {}
     if completeness:

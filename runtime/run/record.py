@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from runtime import migrations
 from runtime.cluster.launch import is_first_process
 from runtime.data.dataset import is_verbatim
 from runtime.data.prompts import read_prompts
@@ -17,15 +18,7 @@ from runtime.errors import UserError
 from runtime.files import read_lines, write_json
 from runtime.folders import as_recorded, read_record, refuse_changes
 from runtime.identity import model_identity
-from runtime.migrations import (
-    OLD_PROMPTS,
-    REVISION,
-    RUN_FORMAT,
-    read_otherwise,
-    set_old_validations_aside,
-    takes_splits,
-    upgraded_run,
-)
+from runtime.migrations import OLD_PROMPTS, REVISION, RUN_FORMAT
 from runtime.run.checkpoints import last_checkpoint
 from runtime.settings import RunSettings
 
@@ -45,9 +38,9 @@ class Record:
             refuse_custom_judges(s.out / "config.json", old)
 
         self.prompts = _prompts(s.out, vars(s)["judge_prompts"], prompts, then)
-        whole, held_out = load_splits(s, s.out / "images", "val_data" in then, takes_splits(old))
+        whole, held_out = load_splits(s, s.out / "images", "val_data" in then, migrations.takes_splits(old))
         contents = {"data": whole.digest} | ({"val_data": held_out.digest} if held_out else {})
-        reread = read_otherwise(old, settings, contents, len(whole.rows) + len(whole.skipped))
+        reread = migrations.read_otherwise(old, settings, contents, len(whole.rows) + len(whole.skipped))
         if reread and not (s.skip_bad_rows or old["settings"]["skip_bad_rows"]):
             # Every release read a verbatim file alike, so its old digest still holds, and only an edit changes it.
             reread = [name for name in reread if not is_verbatim(vars(s)[name] or EXAMPLE_FILE)]
@@ -56,7 +49,7 @@ class Record:
 
         new = {"format": RUN_FORMAT, "revision": REVISION, "id": uuid.uuid4().hex, "experiment": {"subset_seed": 0}}
         new["by_split"] = True
-        config, self._notes = upgraded_run(old or new, len(whole.rows) > len(whole.examples), reread)
+        config, self._notes = migrations.upgraded_run(old or new, len(whole.rows) > len(whole.examples), reread)
         is_read_otherwise = held_out and (held_out.left_out or len(held_out.rows) > len(held_out.examples))
         self._validation_changed = bool(self._notes and is_read_otherwise) or "val_data" in reread
 
@@ -81,7 +74,7 @@ class Record:
         self.config = as_recorded(config)
 
     def write(self) -> None:
-        notes = self._notes + (set_old_validations_aside(self._folder) if self._validation_changed else [])
+        notes = self._notes + (migrations.set_old_validations_aside(self._folder) if self._validation_changed else [])
         for note in notes:
             print(f"An earlier release began this run. {note}.", flush=True)
         installed = ((each.name or "", each) for each in importlib.metadata.distributions())

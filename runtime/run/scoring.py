@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from runtime.cluster.footprint import Workload
 from runtime.cluster.loader import LoadedExample
+from runtime.cluster.memory import Workload
 from runtime.cluster.placement import compute_dtype
 from runtime.data import Example
 from runtime.data.images import Picture, decode_image, load_picture, make_processable, parse_image, upright_rgb

@@ -12,8 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import grpo
 from bench.gpu_passes import measure_trainer
 from bench.step_time import forward_flops
-from runtime.cluster import footprint
-from runtime.cluster.memory import GIB, fitting_plan, plan_memory
+from runtime.cluster.memory import GIB, fitting_plan, longest_sequence, plan_memory, trainer_bytes
 from runtime.engine.models import ModelSpec
 from studies.random_models import save_random_model
 from tests.helpers import VISION_FAMILIES, noise
@@ -100,7 +99,7 @@ def test_a_refusal_names_force_which_turns_it_into_a_warning(command):
 def test_a_forced_plan_gives_each_engine_a_budget_that_vllm_accepts(gib):
     s = replace(PAPER, force=True)
     engines = fitting_plan(s, s.judge_models, gib * GIB, 1, {}).engines
-    assert [each.cache_tokens for each in engines.values()] == [2 * footprint.longest_sequence(s), 8192, 8192]
+    assert [each.cache_tokens for each in engines.values()] == [2 * longest_sequence(s), 8192, 8192]
     for each in engines.values():  # vLLM refuses a share above 1, or more than is free
         assert each.share == approx(min(1, (each.weight_bytes + each.cache_bytes) / GIB / gib))
 
@@ -171,11 +170,11 @@ def test_llava_is_planned_from_a_folder_that_holds_only_its_config(command, tmp_
     transformers.LlavaConfig(vision_config=vision, text_config=text).save_pretrained(folder := tmp_path / "llava")
     assert command(f"--plan 1x80 --policy {folder}")[0]
     s = replace(PAPER, policy=str(folder))
-    assert 24 * 24 < footprint.longest_sequence(s) - s.max_new_tokens < 1.3 * 24 * 24
+    assert 24 * 24 < longest_sequence(s) - s.max_new_tokens < 1.3 * 24 * 24
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.from_pretrained(folder))
     language = model.model.language_model.num_parameters() + model.lm_head.weight.numel()
-    assert footprint.trainer_bytes(replace(s, freeze_vision=True), 1).optimizer == 12 * language
+    assert trainer_bytes(replace(s, freeze_vision=True), 1).optimizer == 12 * language
 
 
 def test_a_policy_without_a_family_is_planned_but_for_its_activations(command, tmp_path):

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import grpo
-from runtime.cluster.policy import fill_passes
-from runtime.engine.packing import Continuation, make_rows
+from runtime.engine.packing import Continuation, fill_passes, make_rows
 
 BUDGET = grpo.PRESETS["paper"].micro_batch_tokens
 

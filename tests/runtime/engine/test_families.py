@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
+from runtime.engine.features import pixel_inputs
 from runtime.engine.models import ModelSpec
-from runtime.engine.packing import pixel_inputs
 from tests.helpers import MAX_PIXELS, noise
 
 

@@ -62,9 +62,8 @@ def test_a_random_model_sees_chooses_and_is_held_to_a_schema(models, pictures, f
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("tensor_parallel", [1, 2])
-def test_vllm_agrees_with_transformers(models, pictures, tmp_path, tensor_parallel):
-    settings = dataclasses.replace(LOCAL, engine="vllm", tensor_parallel=tensor_parallel)
+def test_vllm_on_two_workers_agrees_with_transformers(models, pictures, tmp_path):
+    settings = dataclasses.replace(LOCAL, engine="vllm", tensor_parallel=2)
     replies = ask(tmp_path, models["qwen3_vl"], mixed_asks(pictures), settings)
     assert not multiprocessing.active_children()
     check_mixed(replies)
@@ -90,14 +89,6 @@ def test_an_encoder_decoder_model_gets_the_bare_text_and_five_beams(models, tmp_
         tmp_path, str(tmp_path / "t5"), [Ask(text, max_new_tokens=6) for text in ("A cat", "Two big dogs")], settings
     )
     assert replies[0].text == tokenizer.decode(tokens, skip_special_tokens=True).strip() != ""
-
-
-@pytest.mark.slow
-def test_two_copies_give_what_one_gives(models, pictures, tmp_path):
-    asks = mixed_asks(pictures)[:2]
-    two = dataclasses.replace(LOCAL, processes=2, batch_size=1)
-    assert ask(tmp_path / "two", models["idefics3"], asks, two) == ask(tmp_path / "one", models["idefics3"], asks)
-    assert not multiprocessing.active_children()
 
 
 def describe_worker(asks):

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -138,6 +139,7 @@ def test_a_checkpoint_captions_and_judges_as_its_export_does(kind, runs, publish
 )
 def test_workers_share_a_checkpoints_export(settings, runs, asks, tmp_path):
     caption, choice = ask(tmp_path / "workers", runs / "lora" / STEP, asks, **settings)
+    assert not multiprocessing.active_children()
     expected = ask(tmp_path, runs / "lora/final", asks)
     assert caption == expected[0] and choice.value == pytest.approx(expected[1].value, abs=1e-3)
 

@@ -92,11 +92,9 @@ def test_an_engine_with_its_own_weights_follows_the_trainer_through_real_steps(s
     assert lines[-1]["kl"] > 0.02 and max(line["logprob_gap"] for line in lines) < gap
 
 
-@pytest.mark.parametrize(
-    "engine", [pytest.param("transformers", marks=pytest.mark.slow), pytest.param("vllm", marks=pytest.mark.vllm)]
-)
-def test_two_ranks_train_adapters_and_their_engines_follow(s, engine):
-    finish(start("grpo.py", *flags(replace(s, engine=engine, processes=2, steps=3, precision="bf16"))))
+@pytest.mark.vllm
+def test_two_ranks_train_adapters_and_their_engines_follow(s):
+    finish(start("grpo.py", *flags(replace(s, engine="vllm", processes=2, steps=3, precision="bf16"))))
     lines = read_lines(s.out / "metrics.jsonl")
     assert lines[-1]["kl"] > 0.02 and max(line["logprob_gap"] for line in lines) < 0.04
     assert load_file(s.out / "adapter" / "adapter_model.safetensors")

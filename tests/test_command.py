@@ -1,7 +1,6 @@
-"""The command line, in processes of its own."""
+"""The command line."""
 
 import json
-import subprocess
 import sys
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 import grpo
 from runtime.errors import UserError
 from runtime.run.config import read_command_line
-from tests.helpers import ROOT, finish, start
+from tests.helpers import finish, start
 
 
 def parse(monkeypatch, *words):
@@ -31,10 +30,10 @@ def test_a_value_out_of_range_names_its_flag(name, value):
         grpo.Settings(**{name: value})
 
 
-@pytest.mark.slow
-def test_check_prints_one_json_object_and_loads_no_model(data):
-    command = [sys.executable, "grpo.py", "--data", data, "--check", "--policy", "/no/such/model"]
-    output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+def test_check_prints_one_json_object_and_loads_no_model(data, monkeypatch, capfd):
+    monkeypatch.setattr(sys, "argv", ["grpo.py", "--data", str(data), "--check", "--policy", "/no/such/model"])
+    grpo.main()
+    output = capfd.readouterr().out
     assert json.loads(output) == {"images": 5, "queries": 15, "answers": {"A": 4, "B": 4, "C": 4, "D": 3}, "skipped": 0}
 
 
@@ -46,10 +45,10 @@ def test_bad_rows_are_all_listed_before_a_model_loads(data, tmp_path):
     assert "bad.jsonl:2:" in output and "bad.jsonl:6:" in output and "Traceback" not in output
 
 
-@pytest.mark.slow
-def test_the_paper_preset_without_a_gpu_points_to_small(data, tmp_path):
-    output = finish(start("grpo.py", "--data", data, "--out", tmp_path / "run"), status=1)
-    assert "no GPU" in output and "--preset small" in output and "Traceback" not in output
+def test_the_paper_preset_without_a_gpu_points_to_small(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["grpo.py", "--data", str(data), "--out", str(tmp_path / "run")])
+    with pytest.raises(SystemExit, match=r"^error: .*no GPU.*--preset small"):
+        grpo.main()
     assert not (tmp_path / "run").exists()
 
 

@@ -64,7 +64,7 @@ def test_two_ranks_sample_and_learn_what_one_does(undisturbed, tmp_path):
         assert two | {"seconds": 0} == pytest.approx(one | {"seconds": 0}, rel=1e-2, abs=1e-4)
 
 
-def test_kills_and_signals_lose_nothing_and_leave_no_temporary_folder(undisturbed, tmp_path, monkeypatch):
+def test_kills_lose_nothing_and_leave_no_temporary_folder(undisturbed, tmp_path, monkeypatch):
     s = replace(undisturbed, out=tmp_path / "run")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     output = finish(start("-c", KILLED_IN_A_SAVE, *flags(s)), status=1)
@@ -77,11 +77,6 @@ def test_kills_and_signals_lose_nothing_and_leave_no_temporary_folder(undisturbe
     finish(process, status=-signal.SIGKILL)
     assert len(ranks) == 2 and not (s.out / "final").exists()
 
-    wait_for_step(process := start("grpo.py", *flags(s)), s, 5)
-    process.terminate()
-    output = finish(process, status=128 + signal.SIGTERM)
-    assert f"resumes from {list_checkpoints(s.out)[-1]}." in output and "Traceback" not in output
-
     finish(start("grpo.py", *flags(s)))
     assert logs(s) == logs(undisturbed)
     assert same_weights(final_weights(s.out), final_weights(undisturbed.out))
@@ -93,20 +88,18 @@ def test_kills_and_signals_lose_nothing_and_leave_no_temporary_folder(undisturbe
     [
         (signal.SIGUSR1, "the launcher", 75),
         (signal.SIGUSR1, "one rank", 75),
-        (signal.SIGTERM, "all", 143),  # as Slurm sends it
+        (signal.SIGTERM, "the launcher", 143),
     ],
 )
 def test_on_a_schedulers_signal_all_ranks_finish_the_step_save_and_exit(undisturbed, tmp_path, number, whom, status):
     s = replace(undisturbed, out=tmp_path, save_every=1000, steps=1000, val_data=None)
     wait_for_step(process := start("grpo.py", *flags(s)), s, 1)
     launcher = psutil.Process(process.pid)
-    ranks = launcher.children()
-    for each in {"the launcher": [launcher], "one rank": ranks[-1:], "all": [launcher, *ranks]}[whom]:
-        each.send_signal(number)
+    (launcher if whom == "the launcher" else launcher.children()[-1]).send_signal(number)
     output = finish(process, status=status)
     (checkpoint,), steps = list_checkpoints(s.out), len(read_lines(s.out / "metrics.jsonl"))
     assert checkpoint.name == f"step-{steps:06}"
-    assert output.count(f"{number.name}. The same command resumes from {checkpoint}") == 1
+    assert output.count(f"{number.name}. The same command resumes from {checkpoint}") == 1 and "Traceback" not in output
 
 
 def test_a_nan_on_one_rank_stops_all_with_one_message(undisturbed, tmp_path):

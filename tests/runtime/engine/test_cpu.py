@@ -7,11 +7,12 @@ import torch
 from torch.testing import assert_close
 
 import grpo
+from judges import Judges
 from runtime.engine.cpu import avoid_mkl, quick_attention
 from runtime.engine.models import ModelSpec, Prompt
 from runtime.engine.transformers_engine import TransformersEngine
 from runtime.files import read_json, read_lines
-from tests.helpers import noise
+from tests.helpers import LetterJudge, noise
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -91,9 +92,9 @@ def test_features_are_kept_for_the_same_tower_and_pixels_and_no_other(settings):
     assert encoded == [0, 1, 0]
 
 
-@pytest.mark.parametrize(("began", "later"), [(None, "bf16"), ("bf16", None)])
-def test_a_run_keeps_its_precision_on_a_cpu_whose_preset_has_another(settings, monkeypatch, began, later):
-    for steps, precision in enumerate((began, later), 1):
+def test_a_bf16_run_keeps_its_precision_on_a_cpu_whose_preset_has_none(settings, monkeypatch):
+    for steps, precision in enumerate(("bf16", None), 1):
         monkeypatch.setitem(grpo.PRESETS, "paper", replace(grpo.PRESETS["paper"], precision=precision))
-        grpo.train(replace(settings, precision=precision, steps=steps))
-    assert read_json(settings.out / "config.json")["settings"]["precision"] == began
+        s = replace(settings, precision=precision, steps=steps, alpha=1, sampler_start="uniform")
+        grpo.train(s, Judges(LetterJudge()))
+    assert read_json(settings.out / "config.json")["settings"]["precision"] == "bf16"

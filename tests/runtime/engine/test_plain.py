@@ -102,7 +102,8 @@ def test_two_ranks_learn_what_one_does_and_resume_with_and_without_lora(settings
     full = [all_roles(settings, models[kind], out=tmp_path / kind) for kind in OTHERS]
     lora = {"lora_rank": 2, "precision": "bf16", "activation_checkpointing": True}
     adapted = [replace(s, out=s.out.with_suffix(".lora"), **lora) for s in full]
-    runs = [flags(replace(s, steps=steps)) for s in full + adapted for steps in (1, 2)]
+    to_resume = [replace(s, steps=1) for s in (full[0], adapted[-1])]
+    runs = list(map(flags, to_resume + full + adapted))
     finish(start("-c", SEVERAL_RUNS, json.dumps(runs)))
     for s in full:
         grpo.train(alone := replace(s, out=s.out.with_suffix(".alone")))

@@ -105,7 +105,8 @@ def test_a_signal_saves_the_step_that_it_came_in(s, held_out, tmp_path, monkeypa
     def warned_in_step_2(*arguments):
         calls.append(None)
         if len(calls) == 2:
-            os.kill(os.getpid(), sent)
+            for _ in ("from the scheduler", "from the launcher"):
+                os.kill(os.getpid(), sent)
         return update(*arguments)
 
     monkeypatch.setattr(grpo, "update", warned_in_step_2)
@@ -147,13 +148,12 @@ def test_a_signal_doesnt_wait_for_a_validation_and_the_resume_makes_up_for_it(s,
 
 
 @pytest.mark.report
-@pytest.mark.parametrize("embedded", [True, False])
-def test_a_moved_run_keeps_the_images_in_its_report(s, tmp_path, embedded):
+def test_a_moved_run_keeps_its_embedded_images_and_its_image_files_in_its_report(s, tmp_path):
     (old := tmp_path / "old").mkdir()
     query = {"question": "Which?", "options": ["x", "y"], "answer": "A"}
     for i, name in enumerate(("data", "val")):
         noise(i).image.save(old / f"{i}.png")
-        image = (old / f"{i}.png").read_bytes() if embedded else f"{i}.png"
+        image = (old / f"{i}.png").read_bytes() if name == "data" else f"{i}.png"
         pq.write_table(pa.Table.from_pylist([{"image": image, "queries": [query]}]), old / name)
     train(s, data=old / "data", val_data=old / "val", out=old / "run")
     new = old.rename(tmp_path / "new")

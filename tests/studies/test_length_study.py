@@ -187,10 +187,10 @@ def test_a_warning_that_no_training_step_follows_ends_the_study(stage, tmp_path,
 
 
 @pytest.mark.slow
-def test_the_quick_study_scores_each_source_and_resumes(tmp_path):
-    output = finish(start("-m", "studies.length", "--quick", "--out", tmp_path))
+def test_the_quick_study_scores_each_source_and_resumes(tmp_path, capsys):
+    main("--quick", "--out", tmp_path)
     first = summary(tmp_path)
-    assert list(first["arms"]) == ["short", "long", "synthetic"] and "Table 3" in output
+    assert list(first["arms"]) == ["short", "long", "synthetic"] and "Table 3" in capsys.readouterr().out
     assert first["arms"]["short"]["train_length"] == 6 and 18 <= first["arms"]["long"]["train_length"] <= 30
     assert all(arm[view]["capture"]["images"] == 6 for arm in first["arms"].values() for view in VIEWS)
     assert len(list(tmp_path.glob("*.png"))) == 3

@@ -5,7 +5,6 @@ scenes that nothing was trained on. docs/results.md gives the outcome.
 """
 
 import dataclasses
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -14,16 +13,17 @@ from typing import Any
 import numpy as np
 
 import grpo
+from metrics.results.compare import as_cell
+from metrics.results.intervals import over_seeds
 from metrics.results.run_report import write_run_comparison
 from metrics.results.runs import Arm, read_run
-from metrics.results.seeds import with_interval
 from rewards import Group, answer_queries, mean_score
 from runtime.cluster import Cluster
 from runtime.cluster.loader import Loader
 from runtime.data import load_dataset
 from runtime.data.sentences import split_sentences
 from runtime.errors import user_errors
-from runtime.files import read_json, write_bytes, write_text
+from runtime.files import read_json, write_bytes, write_json, write_text
 from runtime.report.plots import as_png, new_figure
 from runtime.report.tables import Table
 from runtime.settings import cli
@@ -84,7 +84,7 @@ def run(out: Path, plan: Plan) -> None:
             greedy = dataclasses.replace(own, temperature=0.01)
             scores = _scores(own, test, "scores.json") | {"greedy": _scores(greedy, test, "scores-greedy.json")}
             results[name].append(scores)
-    write_text(out / "summary.json", json.dumps({"format": STUDY_FORMAT, "arms": results}, indent=2) + "\n")
+    write_json(out / "summary.json", {"format": STUDY_FORMAT, "arms": results})
     write_run_comparison(out / "compare", list(arms.values()))
     _report(out, results)
 
@@ -96,7 +96,7 @@ def _scores(s: grpo.Settings, data: Path, file: str) -> dict[str, Any]:
         groups = sample_groups(
             s, str(s.out / "final"), examples, cluster, Loader(cluster, s.max_pixels), s.group_size, s.temperature
         )
-        write_text(s.out / file, json.dumps(score(list(groups))))
+        write_json(s.out / file, score(list(groups)))
     return read_json(s.out / file)
 
 
@@ -130,7 +130,7 @@ def _report(out: Path, results: dict[str, list[dict[str, Any]]]) -> None:
         rows.append([name, *(f"{mean:.2f}" for mean in own.mean(axis=0))])
         for label, other in (("the start", START), ("uniform", name + UNIFORM)):
             if other != name and other in by_seed:
-                rows.append([f"  − {label}", *map(with_interval, (own - by_seed[other]).T)])
+                rows.append([f"  − {label}", *(as_cell(over_seeds(x), sign="+") for x in (own - by_seed[other]).T)])
     note = "In %, but for a caption's sentences and its false ones. Differences are paired by seed, with 95% intervals."
     table = Table(
         "Unseen scenes", rows, [note, "Other scene: the hallucination if captions are held to a wrong scene."]

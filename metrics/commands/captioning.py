@@ -9,9 +9,8 @@ import tyro
 
 from metrics.benchmarks.captions import CAPTIONING, OWN_TEMPERATURE
 from metrics.benchmarks.exported import Export, plan_export, write_export
-from metrics.benchmarks.reading import require_images
 from metrics.benchmarks.references import Reference
-from metrics.commands.evaluation import opened_data, protect_inputs
+from metrics.commands.evaluation import opened_data, protect_inputs, readable_images
 from metrics.commands.settings import DataSettings
 from metrics.results.runs import training_of
 from metrics.results.unscored import MOST_UNSCORED
@@ -43,7 +42,6 @@ class CaptionSettings(DataSettings, ChatSettings):
     samples: int = 1  # captions for each image; more than one needs a temperature
     seed: int = 0  # of sampling, and of --limit
     limit: int | None = None  # caption a seeded subset of this many images from each data set
-    skip_bad_images: bool = False  # leave out and list the images that can't be read
     constrain: tyro.conf.Suppress[bool] = True  # a caption has no schema
 
     FROM_TRAINING = ("model", "prompt", "max_new_tokens", "max_pixels")
@@ -71,9 +69,7 @@ def caption(s: CaptionSettings) -> None:
         adopt_captions(manifest, s.out, (line["text"] for line, _ in read_journal(journal)))
         manifest.refuse_foreign([s.out])
         exports = _plan_export(s, references)
-        skip_bad = s.skip_bad_images or s.skip_bad_rows
-        remedy = "" if skip_bad else "\nFix them, or leave them out with --skip-bad-images"
-        images = require_images(_subset(references, s), remedy, skip_bad=skip_bad)
+        images = readable_images(_subset(references, s), s)
         jobs = [(each, sample) for each in images for sample in range(s.samples)]
         asks = [
             Ask(

@@ -1,6 +1,6 @@
 """The `compare` command: results or training runs side by side, as tables, JSON and a report."""
 
-import json
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,14 +11,13 @@ import tyro
 from metrics.metric import Metric
 from metrics.results.arms import arms_table, score_arms
 from metrics.results.compare import compare_results, refuse_shortfalls, table
-from metrics.results.folder import RESULT_FORMAT, comparison_folder, read_result
+from metrics.results.folder import Result, comparison_folder, read_result
 from metrics.results.intervals import OVERALL
 from metrics.results.matching import match_lengths, matched_table
 from metrics.results.report import write_evaluation_report
 from metrics.results.run_report import write_run_comparison
-from metrics.results.runs import pool_seeds, read_run
+from metrics.results.runs import is_run, pool_seeds, read_run
 from runtime.errors import UserError
-from runtime.files import write_text
 from runtime.identity import aligned
 
 
@@ -33,9 +32,20 @@ class CompareSettings:
 
 
 def compare(s: CompareSettings, metrics: Sequence[Metric]) -> None:
-    results = [read_result(path, metrics) for path in s.results]
-    if len(results) < 2:
-        raise UserError("Give two or more result folders, the baseline first")
+    if len(s.results) < 2:
+        raise UserError("Give two or more result folders or run folders, the baseline first")
+    if any(map(is_run, s.results)):
+        if len({folder.resolve() for folder in s.results}) < len(s.results):
+            raise UserError("One run folder is named twice; give each run once")
+        return write_run_comparison(s.out, pool_seeds([read_run(folder) for folder in s.results]))
+    gc.disable()  # or a third of the time goes on searching the items, which hold no cycles
+    try:
+        _compare_results(s, [read_result(path, metrics) for path in s.results])
+    finally:
+        gc.enable()
+
+
+def _compare_results(s: CompareSettings, results: list[Result]) -> None:
     firsts = {result.metric.name: result for result in reversed(results)}
     results = [replace(each, judge=aligned(each.judge, firsts[each.metric.name].judge)) for each in results]
     comparisons = compare_results(results, s.allow_mismatch)
@@ -57,20 +67,9 @@ def compare(s: CompareSettings, metrics: Sequence[Metric]) -> None:
             "warnings": each.warnings + each.shortfalls,
         }
     tables += by_arm  # last, where the terminal leaves them in view
-    with comparison_folder(s.out) as scratch:
-        record = {"format": RESULT_FORMAT} | figures
-        write_text(scratch / "compare.json", json.dumps(record, indent=2, default=vars) + "\n")
-        write_text(scratch / "compare.md", "\n".join(each.markdown() for each in tables))
+    with comparison_folder(s.out, figures, tables) as scratch:
         write_evaluation_report(scratch, comparisons, tables, max(0, s.report_images))
-    print("\n\n".join(each.text() for each in tables))
-    print(f"Markdown: {s.out / 'compare.md'}\nReport: {s.out / 'report.html'}")
     refuse_shortfalls([line for each in comparisons for line in each.shortfalls])
-
-
-def compare_runs(folders: Sequence[Path], out: Path) -> None:
-    if len({folder.resolve() for folder in folders}) < len(folders):
-        raise UserError("One run folder is named twice; give each run once")
-    write_run_comparison(out, pool_seeds([read_run(folder) for folder in folders]))
 
 
 def _named(by_dataset: dict[str, Any]) -> dict[str, Any]:

@@ -76,11 +76,7 @@ class Evaluation:
         return usable
 
     def readable(self, references: list[Reference]) -> list[Reference]:
-        """Those whose image can be decoded. The others are an error, unless bad rows are skipped."""
-        skip = self.settings.skip_bad_rows
-        good = require_images(
-            references, "" if skip else "\nFix them, or leave them out with --skip-bad-rows", skip_bad=skip
-        )
+        good = readable_images(references, self.settings)
         self.left_out["unreadable images"] = len(set(references)) - len(good)
         return good
 
@@ -141,6 +137,12 @@ def opened_data(s: DataSettings, folder: Path, wanted: Wanted) -> Iterator[tuple
         )
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def readable_images(references: list[Reference], s: DataSettings) -> list[Reference]:
+    """Those whose image can be decoded. The others are an error, unless bad rows are skipped."""
+    remedy = "" if s.skip_bad_rows else "\nFix them, or leave them out with --skip-bad-rows"
+    return require_images(references, remedy, skip_bad=s.skip_bad_rows)
 
 
 def protect_inputs(inputs: Sequence[Path], outputs: Sequence[Path]) -> None:

@@ -1,7 +1,6 @@
 """From a command line to `caption`, `compare` or a metric."""
 
 import dataclasses
-import gc
 import shlex
 import sys
 from collections.abc import Sequence
@@ -9,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from metrics.commands.captioning import CaptionSettings, caption
-from metrics.commands.comparing import CompareSettings, compare, compare_runs
+from metrics.commands.comparing import CompareSettings, compare
 from metrics.commands.evaluation import evaluate
 from metrics.commands.settings import require_gpu_for_papers_models, training_preset
 from metrics.metric import Metric
-from metrics.results.runs import is_run, read_config, run_of
+from metrics.results.runs import read_config, run_of
 from runtime.chat import ChatSettings
 from runtime.chat.weights import starting_model
 from runtime.errors import UserError
@@ -39,16 +38,8 @@ def run_command(metrics: Sequence[Metric]) -> None:
         s = _as_trained(s)
         require_gpu_for_papers_models(s, s.model)
         caption(s)
-    elif command == "compare" and any(map(is_run, s.results)):
-        if len(s.results) < 2:
-            raise UserError("Give two or more run folders, the baseline first")
-        compare_runs(s.results, s.out)
     elif command == "compare":
-        gc.disable()  # or a third of the time goes on searching the items, which hold no cycles
-        try:
-            compare(s, metrics)
-        finally:
-            gc.enable()
+        compare(s, metrics)
     else:
         evaluate(by_name[command], s)
 

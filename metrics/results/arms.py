@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from metrics.items import LENGTH
-from metrics.results.compare import Comparison, difference_cell, figures_cell
+from metrics.results.compare import Comparison, as_cell, difference_cell
 from metrics.results.folder import Result
-from metrics.results.intervals import OVERALL, Estimate, estimate, paired_difference
+from metrics.results.intervals import LEAST_SEEDS, OVERALL, Estimate, estimate, over_seeds, paired_difference
 from metrics.results.matching import match_pair
 from metrics.results.runs import pool_seeds, run_from_config
-from metrics.results.seeds import LEAST_SEEDS, over_seeds
 from runtime.report.tables import Table
 
 Scores = dict[str, dict[str, Estimate]]  # by data set and score
@@ -116,7 +115,7 @@ def arms_table(comparison: Comparison, arms: list[ArmScores]) -> Table:
                 head = ["", ""] if i else [dataset or "mean", name]
                 seeds = ", ".join(str(seed) for seed in arm.seeds if seed is not None) or "-"
                 cells = [difference_cell(each, scale(name)) for each in (difference, matched)]
-                rows.append([*head, arm.name, seeds, figures_cell(mean, scale(name)) if mean else "-", *cells])
+                rows.append([*head, arm.name, seeds, as_cell(mean.span(scale(name))) if mean else "-", *cells])
     note = (
         f"Brackets hold 95% intervals over seeds and images, and need {LEAST_SEEDS} seeds. Differences are paired by "
         "image, and by the seeds that both arms have."

@@ -157,22 +157,24 @@ def table(comparison: Comparison) -> Table:
     return Table(comparison.metric.name, rows, notes + [f"Warning: {warning}." for warning in comparison.warnings])
 
 
+def score_in(summary: dict[str, Any], name: str) -> Estimate:
+    return Estimate(summary.get(name), summary["intervals"].get(name), summary["scored_images"].get(name, 0))
+
+
 def _score(name: str, summary: dict[str, Any], scale: int) -> str:
     if name not in summary["intervals"]:
         return "-"
-    score = Estimate(summary[name], summary["intervals"][name], summary["scored_images"][name])
-    return f"{figures_cell(score, scale)} n={summary['counts'][name]:,}"
+    return f"{as_cell(score_in(summary, name).span(scale))} n={summary['counts'][name]:,}"
 
 
 def difference_cell(difference: Estimate | None, scale: int) -> str:
     if difference is None:
         return "-"
     low, high = difference.interval or (0, 0)
-    return figures_cell(difference, scale, "+") + " *" * (low > 1e-12 or high < -1e-12)
+    return as_cell(difference.span(scale), sign="+") + " *" * (low > 1e-12 or high < -1e-12)
 
 
-def figures_cell(estimate: Estimate, scale: int, sign: str = "") -> str:
-    if estimate.value is None:
-        return "-"
-    value, *bounds = (f"{each * scale:{sign}z.1f}" for each in (estimate.value, *(estimate.interval or ())))
-    return f"{value} [{', '.join(bounds)}]" if bounds else value
+def as_cell(span: Sequence[float], digits: int = 1, sign: str = "") -> str:
+    """A value, with its interval if it has one."""
+    value, *ends = [f"{each:{sign}z.{digits}f}" for each in span] or ["-"]
+    return f"{value} [{', '.join(ends)}]" if ends else value

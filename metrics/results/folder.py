@@ -19,6 +19,7 @@ from runtime.errors import UserError
 from runtime.files import read_json, read_lines, write_lines, write_text
 from runtime.folders import locked, read_record
 from runtime.manifest import MANIFEST, Manifest
+from runtime.report.tables import Table
 
 RESULT_FORMAT = 1
 
@@ -55,13 +56,18 @@ def result_folder(out: Path, command: str) -> AbstractContextManager[Manifest]:
 
 
 @contextmanager
-def comparison_folder(out: Path) -> Iterator[Path]:
-    """Yield a scratch folder, whose files then replace the comparison in `out`."""
+def comparison_folder(out: Path, record: dict[str, Any], tables: Sequence[Table]) -> Iterator[Path]:
+    """Replace the comparison in `out`, and print its tables. The caller adds the report, in the scratch folder."""
     with (
         _reserved(out, "compare.json", ["compare.md", "curves.png"]) as manifest,
         manifest.filling(out, last="compare.json") as scratch,
     ):
+        record = {"format": RESULT_FORMAT} | record
+        write_text(scratch / "compare.json", json.dumps(record, indent=2, default=vars) + "\n")
+        write_text(scratch / "compare.md", "\n".join(each.markdown() for each in tables))
         yield scratch
+    print("\n\n".join(each.text() for each in tables))
+    print(f"Markdown: {out / 'compare.md'}\nReport: {out / 'report.html'}")
 
 
 @contextmanager

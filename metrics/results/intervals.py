@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from metrics.items import Item, weighted
 from metrics.metric import Derived
@@ -20,6 +21,7 @@ from metrics.results.unscored import withheld
 from runtime.seeds import random_stream
 
 OVERALL = ""  # the key of the mean over data sets
+LEAST_SEEDS = 3  # for an interval; two agree by chance too often, where runs either learn or collapse
 
 _RESAMPLES = 2000
 _SWAP_BITS = 11  # 2,048 ways to swap
@@ -31,6 +33,10 @@ class Estimate:
     value: float | None  # None if nothing could be scored, or if too much went unscored
     interval: tuple[float, float] | None  # None with fewer than two images, or for a difference fewer than six
     images: int  # that were scored
+
+    def span(self, scale: int) -> list[float]:
+        """The value and then the ends of its interval, as far as they are known."""
+        return [] if self.value is None else [scale * each for each in (self.value, *(self.interval or ()))]
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,22 @@ def paired_difference(
     for each in too_few:
         _withhold(differences, each)
     return differences
+
+
+def over_seeds(values: ArrayLike, shared: float = 0) -> list[float]:
+    """The mean, and then the ends of Student's 95% interval. From six seeds, that spans the exact test's too.
+
+    `shared` is the half-width of an error that all seeds have in common, such as the choice of test images.
+    """
+    from scipy.special import stdtrit  # --help shouldn't wait for it
+
+    values = np.asarray(values)
+    mean, n = float(values.mean()), len(values)
+    if n < LEAST_SEEDS:
+        return [mean]
+    half = float(np.hypot(shared, stdtrit(n - 1, 0.975) * values.std(ddof=1) / n**0.5))
+    ends = [mean - half, mean + half, *filter(np.isfinite, sign_flip_interval(values))]
+    return [mean, min(ends), max(ends)]
 
 
 def sign_flip_interval(values: np.ndarray) -> tuple[float, float]:

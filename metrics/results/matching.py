@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from metrics.items import LENGTH, Item, count_words, weighted
-from metrics.results.compare import FEW_IMAGES, Comparison, difference_cell, figures_cell
+from metrics.results.compare import FEW_IMAGES, Comparison, as_cell, difference_cell
 from metrics.results.folder import Result
 from metrics.results.intervals import OVERALL, Estimate, estimate, paired_difference
 from runtime.errors import UserError
@@ -56,7 +56,7 @@ def matched_table(comparison: Comparison, matches: list[Matched]) -> Table:
     for each in matches:
         names = sorted((name for name in each.differences if "/" not in name), key=LENGTH.__eq__)
         for i, name in enumerate(names):
-            figures = [figures_cell(own[name], scale(name)) for own in (each.first, each.scores)]
+            figures = [as_cell(own[name].span(scale(name))) for own in (each.first, each.scores)]
             differences = [difference_cell(own.get(name), scale(name)) for own in (each.differences, each.before)]
             rows.append(["" if i else each.name, name, *figures, *differences])
         note = f"{each.name}: {each.pairs:,} of {each.of:,} pairs of captions."

@@ -7,7 +7,7 @@ from pathlib import Path
 from metrics.benchmarks.references import Reference
 from metrics.items import LENGTH, Item
 from metrics.metric import Axis, Metric
-from metrics.results.compare import Comparison
+from metrics.results.compare import Comparison, score_in
 from metrics.results.folder import Result, shown_images
 from metrics.results.intervals import OVERALL
 from runtime.files import write_bytes
@@ -88,8 +88,7 @@ def _points(comparisons: Sequence[Comparison], axis: Axis) -> dict[str, list[flo
     points = {}
     for each in comparisons:
         for result, summary in zip(each.results, each.summaries, strict=True):
-            if each.metric.name == axis.metric and (value := summary[OVERALL].get(axis.score)) is not None:
-                values = [value, *(summary[OVERALL]["intervals"][axis.score] or ())]
-                scaled = [each.metric.scale(axis.score) * value for value in values]
-                points[result.name] = [100 - value for value in scaled] if axis.lower_is_better else scaled
+            span = score_in(summary[OVERALL], axis.score).span(each.metric.scale(axis.score))
+            if span and each.metric.name == axis.metric:
+                points[result.name] = [100 - value for value in span] if axis.lower_is_better else span
     return points

@@ -1,15 +1,15 @@
 """Training runs side by side: their final held-out scores over seeds, their curves, and what can't be compared."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from metrics.results.folder import RESULT_FORMAT, comparison_folder
+from metrics.results.compare import as_cell
+from metrics.results.folder import comparison_folder
+from metrics.results.intervals import LEAST_SEEDS, over_seeds
 from metrics.results.runs import SKIPPED, Arm, differences, skipped_updates
-from metrics.results.seeds import LEAST_SEEDS, as_cell, over_seeds
-from runtime.files import write_bytes, write_text
+from runtime.files import write_bytes
 from runtime.report.page import write_page
 from runtime.report.plots import Panel, Point, plot
 from runtime.report.tables import Table
@@ -40,10 +40,7 @@ def write_run_comparison(out: Path, arms: Sequence[Arm]) -> None:
 
     curves = _plot(arms, scores)
     folders = {arm.name: [str(run.folder) for run in arm.runs] for arm in arms}
-    record = {"format": RESULT_FORMAT, "arms": folders, "held_out": finals, "warnings": warnings}
-    with comparison_folder(out) as scratch:
-        write_text(scratch / "compare.json", json.dumps(record, indent=2) + "\n")
-        write_text(scratch / "compare.md", "\n".join(each.markdown() for each in tables))
+    with comparison_folder(out, {"arms": folders, "held_out": finals, "warnings": warnings}, tables) as scratch:
         write_bytes(scratch / "curves.png", curves)
         write_page(
             scratch / "report.html",
@@ -54,8 +51,7 @@ def write_run_comparison(out: Path, arms: Sequence[Arm]) -> None:
             sections={},
             settings={name: ", ".join(own) for name, own in folders.items()},
         )
-    print("\n\n".join(each.text() for each in tables))
-    print(f"Markdown: {out / 'compare.md'}\nPlot: {out / 'curves.png'}\nReport: {out / 'report.html'}")
+    print(f"Plot: {out / 'curves.png'}")
 
 
 def _final(arm: Arm, key: str, first: Arm) -> dict[str, Any]:
@@ -85,9 +81,8 @@ def _table(finals: dict[str, list[dict[str, Any]]]) -> Table:
     for key, own in finals.items():
         digits = 1 if key == "length" else 3
         for i, each in enumerate(own):
-            start = "-" if each["start"] is None else as_cell([each["start"]], digits, sign="")
-            difference = as_cell(each["difference"], digits) if each["difference"] else "-"
-            final = as_cell(each["final"], digits, sign="")
+            start = as_cell([] if each["start"] is None else [each["start"]], digits)
+            final, difference = as_cell(each["final"], digits), as_cell(each["difference"] or [], digits, "+")
             rows.append(["" if i else key, each["run"], str(each["step"]), start, final, difference])
     notes = ["Brackets hold 95% intervals over seeds. Differences are paired by seed, and length is in tokens."]
     return Table("Final held-out scores", rows, notes)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import os
 import signal
 import sys
@@ -16,7 +15,7 @@ from runtime.cluster import Cluster
 from runtime.cluster.launch import WARNED, is_first_process, launch, was_warned
 from runtime.data.rows import ROW_FORMAT
 from runtime.errors import UserError, user_errors
-from runtime.files import path_from, write_lines, write_text
+from runtime.files import path_from, write_json, write_lines
 from runtime.folders import read_record
 from runtime.settings import parse_flags
 from studies.folders import STUDY_FORMAT, study_folder
@@ -65,7 +64,7 @@ def _keep_to_one_corpus(corpus: Corpus, folder: Path, first_stage: Path) -> None
             f"{path.parent} was trained on other images or captions than {folder} now holds; restore the source files "
             f"and delete {folder}, or use another --out"
         )
-    write_text(path, json.dumps(record) + "\n")
+    write_json(path, record)
 
 
 def evaluate(s: Settings, study: DrawnStudy | PhotoStudy) -> Outcome:

@@ -8,7 +8,7 @@ from pathlib import Path
 from metrics.benchmarks.references import Reference, SceneGraph
 from metrics.items import Item
 from runtime.errors import UserError
-from runtime.files import path_from, read_json, read_lines, write_lines, write_text
+from runtime.files import path_from, read_json, read_lines, write_json, write_lines
 
 SOURCES = SHORT, LONG, SYNTHETIC = "short", "long", "synthetic"
 Scores = dict[str, list[Item]]  # of the test images, by metric
@@ -40,7 +40,7 @@ class Corpus:
             ],
         )
         counts = {"train": len(self.images), "test": len(self.test), "left_out": self.left_out}
-        write_text(folder / "counts.json", json.dumps(counts, indent=2) + "\n")
+        write_json(folder / "counts.json", counts)
 
 
 def is_saved(folder: Path) -> bool:

@@ -1,6 +1,5 @@
 """The study on photos: the published data matched by image, the two stages, and model-based metrics."""
 
-import dataclasses
 import functools
 import itertools
 from collections import Counter, defaultdict
@@ -11,11 +10,10 @@ from typing import Any
 from metrics.benchmarks.captions import Case
 from metrics.benchmarks.reading import UNPACK_COCO, read_benchmarks, read_coco, require_images
 from metrics.benchmarks.references import Reference
-from metrics.capture import WEIGHTS, capture, is_rich
+from metrics.capture import capture, is_rich
 from metrics.commands.evaluation import require_scores
 from metrics.commands.settings import LARGE_JUDGE
 from metrics.halfscore import halfscore
-from metrics.items import Item
 from metrics.scene_graphs import is_factual, normalise
 from metrics.wordnet import WordNet
 from runtime.chat.asks import regroup
@@ -79,7 +77,7 @@ class PhotoStudy:
         s = self.s
         assert s.data is not None
         corpus = match_published(s.data, s.narratives, s.sharegpt4v, s.genome, s.test_images)
-        self._for_capture(corpus.test, _wordnet(s.scoring.wordnet))
+        self._for_capture(corpus.test)
         return corpus
 
     def stage_one(self, cluster: Cluster, corpus: Corpus, seed: int, out: Path) -> None:
@@ -94,37 +92,26 @@ class PhotoStudy:
         """Each group's scores, and all that bears on them. All go at once, so that each model loads once."""
         s, wordnet = self.s.scoring, _wordnet(self.s.scoring.wordnet)
         flat = itertools.chain.from_iterable
-        kept = self._for_capture(list(dict.fromkeys(case.reference for case in flat(groups))), wordnet)
+        kept = self._for_capture(list(dict.fromkeys(case.reference for case in flat(groups))))
         rich = [[case for case in group if case.reference in kept] for group in groups]
         with ChatModels(s, self.s.out / "replies.jsonl") as models:
             entries = halfscore(list(flat(groups)), models, s.judge, s.max_new_tokens)
             concepts = capture(list(flat(rich)), models, s.parser, is_factual(s.parser), wordnet, s.embedder)
         require_scores(entries)
         require_scores(concepts)
-        unlabelled = [kind for kind in WEIGHTS if not any(getattr(each.graph, kind) for each in kept)]
-        concepts = [_without(item, unlabelled) for item in concepts]
         pairs = zip(regroup(entries, groups), regroup(concepts, rich), strict=True)
-        names = ("judge", "max_new_tokens", "parser", "embedder", "rich_only", "context", "constrain")
-        judge = with_digests({name: getattr(s, name) for name in names})
+        names = ("judge", "max_new_tokens", "parser", "embedder", "context", "constrain")
+        judge = with_digests({name: getattr(s, name) for name in names} | {"rich_only": True})
         return [{"halfscore": a, "capture": b} for a, b in pairs], judge
 
-    def _for_capture(self, references: list[Reference], wordnet: WordNet) -> set[Reference]:
+    def _for_capture(self, references: list[Reference]) -> set[Reference]:
         """Appendix C's filter, which HalFscore doesn't share."""
-        everything = not self.s.scoring.rich_only
-        if kept := {
-            each for each in references if each.graph and (everything or is_rich(normalise(each.graph, wordnet)))
-        }:
+        wordnet = _wordnet(self.s.scoring.wordnet)
+        if kept := {each for each in references if each.graph and is_rich(normalise(each.graph, wordnet))}:
             return kept
         raise UserError(
-            "No test image has 10 objects, an attribute and a relation; give --genome the files of all three, "
-            "or add --scoring.no-rich-only"
+            "No test image has 10 objects, an attribute and a relation; give --genome the files of all three"
         )
-
-
-def _without(item: Item, kinds: list[str]) -> Item:
-    """A kind of concept that no reference has can't be scored, and nor can a mean over the kinds."""
-    lost = [name for name in item.ratios if kinds and name.startswith((*kinds, "capture", "coverage"))]
-    return dataclasses.replace(item, ratios=item.ratios | dict.fromkeys(lost, (0, 0)))
 
 
 def match_published(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +14,11 @@ from metrics.capture import CAPTURE, WEIGHTS
 from metrics.halfscore import HALFSCORE
 from metrics.items import LENGTH, Item, count_words
 from metrics.metric import Metric
-from metrics.results.compare import FEW_IMAGES, difference_cell, figures_cell
+from metrics.results.compare import FEW_IMAGES, as_cell, difference_cell
 from metrics.results.folder import summarise_items
-from metrics.results.intervals import OVERALL, Estimate, estimate, paired_difference
-from metrics.results.seeds import with_interval
+from metrics.results.intervals import OVERALL, Estimate, estimate, over_seeds, paired_difference
 from metrics.results.unscored import shortfalls, withheld
-from runtime.files import write_bytes, write_text
+from runtime.files import write_bytes, write_json, write_text
 from runtime.report.plots import Panel, Point, as_png, new_figure, plot
 from runtime.report.tables import Table
 from studies.folders import STUDY_FORMAT
@@ -127,7 +125,7 @@ def write_report(out: Path, outcome: Outcome, preset: str) -> str:
         "data": {"train": len(corpus.images), "test": len(corpus.test), "left_out": corpus.left_out},
         "arms": {source: _arm_summary(outcome, source) for source in SOURCES},
     }
-    write_text(out / "summary.json", json.dumps(summary, indent=2) + "\n")
+    write_json(out / "summary.json", summary)
     write_text(out / "results.md", "\n\n".join(lead) + "\n\n" + "\n".join(table.markdown() for table in tables))
     write_bytes(out / "lengths.png", _plot_lengths(corpus))
     write_bytes(out / "trade-offs.png", _plot_trade_offs(outcome, subset))
@@ -152,7 +150,7 @@ def _table_1(outcome: Outcome, subset: dict[Arm, list[Item]]) -> Table:
         whole = scores_of(outcome.pooled(arm, "halfscore"), "halfscore")
         words[arm[0]] = whole["length"].value or 0
         figures = _cells(whole, _MEASURES["halfscore"]) + _cells(scores_of(subset[arm], "capture"), _CAPTURE)
-        rows.append([arm[0], *figures, *_lengths(outcome, arm[0], whole)])
+        rows.append([arm[0], *figures, f"{_train_length(outcome, arm[0]):.1f}", _cell(whole, LENGTH)])
     notes = [
         f"Constrained generation. HalFscore is on all test images, and CAPTURE on the {len(subset[_MAIN[0]]):,} "
         f"{_unit(outcome)} where every model's caption has an attribute and a relation.",
@@ -167,7 +165,7 @@ def _table_2(outcome: Outcome) -> Table:
     rows = [["captions", "generation", *_CAPTURE, "train", "generated"]]
     for arm, items in subset.items():
         scores = scores_of(items, "capture")
-        rows.append([*arm, *_cells(scores, _CAPTURE), *_lengths(outcome, arm[0], scores)])
+        rows.append([*arm, *_cells(scores, _CAPTURE), f"{_train_length(outcome, arm[0]):.1f}", _cell(scores, LENGTH)])
     note = f"CAPTURE on the {len(subset[LONG, CONSTRAINED]):,} {_unit(outcome)} where all four have an attribute."
     return Table("Table 2: constrained and unconstrained", rows, [note])
 
@@ -207,27 +205,26 @@ def _effect(seeds: list[Estimate], pooled: Estimate) -> str:
     if len(seeds) == 1 or not pooled.interval:
         return difference_cell(pooled, 100)
     low, high = pooled.interval
-    return with_interval(values, shared=100 * (high - low) / 2)
+    return as_cell(over_seeds(values, shared=100 * (high - low) / 2), sign="+")
 
 
 def _sentences(outcome: Outcome) -> Table:
     rows = [["captions", "generation", *_SENTENCES, "true, by seed"]]
     for arm in _ARMS:
-        seeds = [_cells(scores_of(items, "sentences"), {"": "true"})[0] for items in outcome.by_seed(arm, "sentences")]
+        seeds = [_cell(scores_of(items, "sentences"), "true") for items in outcome.by_seed(arm, "sentences")]
         pooled = scores_of(outcome.pooled(arm, "sentences"), "sentences")
         rows.append([*arm, *_cells(pooled, _SENTENCES), "; ".join(seeds)])
     shares = "; ".join(f"{100 * true_share(corpus, SYNTHETIC):.1f}" for corpus in outcome.corpora)
     return Table("Sentences", rows, [f"True sentences among the synthetic training captions, by seed: {shares}."])
 
 
-def _cells(scores: dict[str, Estimate], columns: dict[str, str], intervals: bool = False) -> list[str]:
-    found = {key: scores.get(key, Estimate(None, None, 0)) for key in columns.values()}
-    shown = found if intervals else {key: Estimate(each.value, None, 0) for key, each in found.items()}
-    return [figures_cell(each, 1 if key == LENGTH else 100) for key, each in shown.items()]
+def _cell(scores: dict[str, Estimate], key: str, interval: bool = False) -> str:
+    span = scores[key].span(1 if key == LENGTH else 100) if key in scores else []
+    return as_cell(span if interval else span[:1])
 
 
-def _lengths(outcome: Outcome, source: str, scores: dict[str, Estimate]) -> list[str]:
-    return [f"{_train_length(outcome, source):.1f}", *_cells(scores, {"": "length"})]
+def _cells(scores: dict[str, Estimate], columns: dict[str, str], interval: bool = False) -> list[str]:
+    return [_cell(scores, key, interval) for key in columns.values()]
 
 
 def _train_length(outcome: Outcome, source: str) -> float:
@@ -270,11 +267,7 @@ def _plot_trade_offs(outcome: Outcome, subset: dict[Arm, list[Item]]) -> bytes:
     series: dict[str, dict[str, list[Point]]] = {title: {} for title in prefixes}
     for arm, items in subset.items():
         scores = scores_of(outcome.pooled(arm, "halfscore"), "halfscore") | scores_of(items, "capture")
-        spans = {
-            name: [100 * value for value in (each.value, *(each.interval or ()))]
-            for name, each in scores.items()
-            if each.value is not None
-        }
+        spans = {name: each.span(100) for name, each in scores.items()}
         for title, prefix in prefixes.items():
             if (x := spans.get(f"{prefix}recall")) and (y := spans.get(f"{prefix}precision")):
                 series[title][arm[0]] = [(x, y)]

@@ -57,7 +57,6 @@ class Scoring(TextChatSettings):
     parser: str = CaptureSettings.parser  # of CAPTURE
     embedder: str = CaptureSettings.embedder  # for CAPTURE's soft matches
     wordnet: Path | None = None  # a folder of WordNet's files; by default nltk's data, or else Debian's package
-    rich_only: bool = True  # leave out of CAPTURE the scene graphs with under 10 objects, no attribute or no relation
 
     FLAG_PREFIX: ClassVar[str] = "--scoring."
 

@@ -11,7 +11,8 @@ from pytest import approx
 
 import grpo
 from judges import Judges
-from metrics.results.seeds import with_interval
+from metrics.results.compare import as_cell
+from metrics.results.intervals import over_seeds
 from rewards import Group
 from runtime.cluster.launch import Warned
 from runtime.cluster.loader import LoadedExample
@@ -168,26 +169,28 @@ def test_any_caption_answers_the_easy_queries_and_only_those(tmp_path):
 
 
 def test_intervals_by_hand():
-    assert with_interval([1, 2, 3]) == "+2.0 [-0.5, +4.5]"  # 4.303 / √3 = 2.48
-    assert with_interval([1, 2, 3], shared=6) == "+2.0 [-4.5, +8.5]" and with_interval([-0.01]) == "+0.0"
+    assert as_cell(over_seeds([1, 2, 3]), sign="+") == "+2.0 [-0.5, +4.5]"  # 4.303 / √3 = 2.48
+    assert as_cell(over_seeds([1, 2, 3], shared=6)) == "2.0 [-4.5, 8.5]" and as_cell(over_seeds([-0.01])) == "0.0"
 
 
 @pytest.mark.slow
-def test_the_quick_ablation_runs_every_arm_and_resumes(tmp_path, monkeypatch):
+def test_the_quick_ablation_runs_its_arms_and_resumes(tmp_path, monkeypatch):
+    arms = [replace(drawn.TRAINING, **changes) for changes in ablation.ARMS.values()]
+    assert len({(s.alpha, s.dynamic_sampling) for s in arms}) == len(arms)
+    monkeypatch.setattr(ablation, "ARMS", {name: ablation.ARMS[name] for name in ("full", "correctness only")})
     trained, train = [], grpo.train
     monkeypatch.setattr(grpo, "train", lambda s, judges: trained.append(s) or train(s, judges))
     ablation.main(tmp_path, quick=True)
     first = summary(tmp_path)
     assert list(first["arms"]) == ["no RL", *ablation.ARMS]
-    assert {(s.alpha, s.dynamic_sampling) for s in trained} >= {(0, True), (1, True), (0.05, False), (0.95, True)}
+    assert [s.alpha for s in trained] == [0.05, 0]
     assert "correctness only" in (tmp_path / "results.md").read_text() and (tmp_path / "ablation.png").exists()
     assert "correctness only" in (tmp_path / "compare" / "report.html").read_text()
 
-    monkeypatch.setattr(ablation, "ARMS", {name: ablation.ARMS[name] for name in ("full", "correctness only")})
     kept = (tmp_path / "seed-0" / "correctness-only" / "metrics.jsonl").read_text()  # with its timings
     shutil.rmtree(tmp_path / "seed-0" / "full")
     ablation.main(tmp_path, quick=True)
-    assert summary(tmp_path)["arms"] == {name: first["arms"][name] for name in ("no RL", *ablation.ARMS)}
+    assert summary(tmp_path) == first
     assert (tmp_path / "seed-0" / "correctness-only" / "metrics.jsonl").read_text() == kept
     ablation.ARMS["full"] = {"lr": 1}
     with pytest.raises(SystemExit, match="--lr: was"):

@@ -53,7 +53,7 @@ def test_caption_a_folder_with_a_local_model(models, images, tmp_path, capsys):
     command = ["caption", "--model", models["qwen3_vl"], "--data", images, "--out", out, "--max-new-tokens", 6]
     write(images / "broken.jpg", "no image")
     assert "broken.jpg isn't an image" in refusal(*command)
-    run(*command, "--skip-bad-images", "--samples", 2, "--temperature", 1)
+    run(*command, "--skip-bad-rows", "--samples", 2, "--temperature", 1)
     lines = read_lines(out)
     assert [(line["image"], line["sample"]) for line in lines] == [
         (f"../images/{c}.png", i) for c in sorted(COLOURS) for i in (0, 1)

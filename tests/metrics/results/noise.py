@@ -12,9 +12,8 @@ from metrics.items import LENGTH, Item
 from metrics.metric import Derived, Metric, harmonic_mean
 from metrics.results.compare import comparison, difference_cell
 from metrics.results.folder import Result
-from metrics.results.intervals import OVERALL, paired_difference
+from metrics.results.intervals import OVERALL, over_seeds, paired_difference
 from metrics.results.matching import match_lengths
-from metrics.results.seeds import over_seeds
 from runtime.seeds import random_stream
 
 AT_ONCE = 25  # trials, each as a score of the same items

@@ -10,8 +10,7 @@ from metrics.items import Item
 from metrics.judge_accuracy import JUDGES
 from metrics.results import intervals
 from metrics.results.compare import difference_cell
-from metrics.results.intervals import OVERALL, paired_difference, sign_flip_interval
-from metrics.results.seeds import over_seeds
+from metrics.results.intervals import OVERALL, over_seeds, paired_difference, sign_flip_interval
 from tests.metrics.results import noise
 
 

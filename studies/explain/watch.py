@@ -1,5 +1,6 @@
-"""Run `Trainer.step` as it is, and keep what passes through `update` and `grpo_loss`."""
+"""Run `Trainer.step` as it is, and keep what passes through the judges, `update` and `grpo_loss`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -9,13 +10,26 @@ import torch
 from torch import Tensor
 
 import grpo
+import judges
 from rewards import Group, check_terms
 from runtime.cluster import Cluster
 from runtime.cluster.loader import Schedule
 from runtime.data.splits import load_splits
+from runtime.engine import Completion
+from runtime.engine.models import Prompt
 from runtime.errors import UserError
 from runtime.progress import waiting
 from runtime.run import Run
+
+
+@dataclass(frozen=True)
+class Question:
+    """One prompt that a judge read."""
+
+    prompt: Prompt
+    options: Sequence[str]
+    probabilities: list[float]  # none, if it never fitted the judge's context
+    cut: bool
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,8 @@ class Tokens:
     old_logp: Tensor
     logp: Tensor
     kl: Tensor
+    clipped: Tensor
+    advantage: float
     weight: float
     loss: Tensor  # each token's part of the update's loss
     logp_after: Tensor
@@ -36,6 +52,8 @@ class Step:
     """The group of the second update. The first has moved the policy by then, so its ratios aren't 1."""
 
     group: Group
+    answers: list[Question]  # to the completeness judge, caption by caption
+    ratings: list[Question]  # to the correctness judge
     tokens: list[Tokens]  # [G]
     loss: float
     contributions: np.ndarray  # [Q], before the step
@@ -52,10 +70,17 @@ def watch_step(s: grpo.Settings) -> Step:
     batch = Schedule(len(examples), 2, s.seed).batch(1)
     items = next(trainer.loader.stream(examples, [batch], trainer.models.image_engines))
     contributions = trainer.sampler.contributions_of(batch[1])
-    before = contributions.copy()
+    before, questions, choose = contributions.copy(), list[Question](), judges._choose
+
+    def overhear(engine: Any, prompt: Any, texts: list[str], options: Any) -> Any:
+        results = choose(engine, prompt, texts, options)
+        for i, (probabilities, cut) in enumerate(results):
+            questions.append(Question(prompt(i, texts[i]), options[i], probabilities or [], cut))
+        return results
 
     with (
         waiting("Taking one step"),
+        mock.patch.object(judges, "_choose", overhear),
         mock.patch.object(grpo, "update", wraps=grpo.update) as update,
         mock.patch.object(grpo, "grpo_loss", wraps=grpo.grpo_loss) as loss,
     ):
@@ -65,31 +90,32 @@ def watch_step(s: grpo.Settings) -> Step:
     if len(ends) < 2:
         raise UserError("An update was skipped, because its gradient wasn't finite")
     group, calls = update.call_args.args[0][1], [call.args for call in loss.call_args_list[ends[0] :]]
+    answers = [each for each in questions if each.prompt.picture is None]
+    del answers[: len(answers) - sum(score.queries_asked for score in group.scores)]  # the first image's
+    ratings = [each for each in questions if each.prompt.picture is group.item.picture]
 
     with torch.no_grad(), waiting("Reading the captions again"):
-        after = grpo.plain_logprobs(trainer.policy, group.captions, s.temperature)  # [G, T]
-        tokens = [_tokens(calls, trainer, group, c, after[c]) for c in range(len(group.captions))]
-        return Step(group, tokens, sum(grpo.grpo_loss(*call)[0].item() for call in calls), before, contributions)
+        tokens = [_tokens(calls, trainer, caption) for caption in group.captions]
+        total = sum(grpo.grpo_loss(*call)[0].item() for call in calls)
+    return Step(group, answers, ratings, tokens, total, before, contributions)
 
 
-def _tokens(calls: list[Any], trainer: grpo.Trainer, group: Group, c: int, after: Tensor) -> Tokens:
-    """Find caption `c` among the rows of the loss's calls, by the log-probs that the engine gave it."""
-    caption = group.captions[c]
-    length = len(caption.tokens)
-    for call in calls:
-        logp, old_logp, ref, engine_logp, entropy, advantages, weights, mask, s = call
-        for row in range(len(logp)):
-            if engine_logp[row, mask[row]].tolist() != torch.tensor(caption.logprobs).tolist():
+def _tokens(calls: list[Any], trainer: grpo.Trainer, caption: Completion) -> Tokens:
+    """Find the caption among the rows of the loss's calls, by the log-probs that the engine gave it."""
+    for *inputs, mask, s in calls:
+        logp, old_logp, _, engine_logp, _, advantages, weights = inputs
+        for row, own in enumerate(mask):
+            if engine_logp[row, own].tolist() != torch.tensor(caption.logprobs).tolist():
                 continue
             # `mask` picks the tokens that the loss sums, so a mask of one token gives that token's part.
-            parts = torch.zeros(length)
-            for t in range(length):
+            parts = torch.zeros(len(caption.tokens))
+            for t in range(len(parts)):
                 only = torch.zeros_like(mask)
                 only[row, t] = True
-                parts[t], figures = grpo.grpo_loss(
-                    logp, old_logp, ref, engine_logp, entropy, advantages, weights, only, s
-                )
+                parts[t], figures = grpo.grpo_loss(*(*inputs, only, s))
             texts = [trainer.policy.spec.tokenizer.decode([token]) for token in caption.tokens]
-            old, new, kl = (each[row, :length].cpu() for each in (old_logp, logp, figures["kl"]))
-            return Tokens(texts, old, new, kl, weights[row].item(), parts, after[:length].cpu())
-    raise RuntimeError(f"The loss never saw caption {c + 1}")
+            seen = old_logp, logp.detach(), figures["kl"], figures["clip_fraction"]
+            old, new, kl, clipped = (each[row, own].cpu() for each in seen)
+            (after,) = grpo.plain_logprobs(trainer.policy, [caption], s.temperature).cpu()
+            return Tokens(texts, old, new, kl, clipped, advantages[row].item(), weights[row].item(), parts, after)
+    raise RuntimeError(f"The loss never saw {caption.text!r}")

@@ -112,7 +112,8 @@ def _tokens(calls: list[Any], trainer: grpo.Trainer, caption: Completion) -> Tok
             for t in range(len(parts)):
                 only = torch.zeros_like(mask)
                 only[row, t] = True
-                parts[t], figures = grpo.grpo_loss(*(*inputs, only, s))
+                arguments: Any = *inputs, only, s
+                parts[t], figures = grpo.grpo_loss(*arguments)
             texts = [trainer.policy.spec.tokenizer.decode([token]) for token in caption.tokens]
             seen = old_logp, logp.detach(), figures["kl"], figures["clip_fraction"]
             old, new, kl, clipped = (each[row, own].cpu() for each in seen)

@@ -94,7 +94,7 @@ PRESETS = {
         max_pixels=512**2,
         generators=("HuggingFaceTB/SmolVLM-500M-Instruct",),
         generator_style="interview",
-        judge="HuggingFaceTB/SmolVLM-256M-Instruct",
+        judge="HuggingFaceTB/SmolVLM-500M-Instruct",
         judge_style="cloze",
         attempts=1,  # an interview asks all its questions at once
     ),
@@ -197,7 +197,8 @@ class _Builder:
                 break
             print(f"Round {attempt + 1} of at most {s.attempts}: {len(unfinished):,} images", flush=True)
             self._generate(unfinished, attempt)
-            self._judge(unfinished, blind=False)
+            if s.generator_style == "quiz" or s.generators != (s.judge,):  # an interview has checked its own answers
+                self._judge(unfinished, blind=False)
             if s.blind_test:
                 self._judge(unfinished, blind=True)
             self._select(unfinished)

@@ -1,47 +1,41 @@
-"""Queries from a model too small to write a quiz: it answers short questions, and a list supplies the wrong options.
+"""Queries from a model too small to write a quiz: it answers short questions, and lists supply the wrong options.
 
-The questions and the lists are in interviews.toml.
+Asked yes or no, it must then affirm the right option and deny each wrong one. All the words are in interviews.toml.
 """
 
-import functools
 import re
 import tomllib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from runtime.builder.quizzes import Order, Proposal
-from runtime.chat.asks import Ask, Reply, regroup
+from runtime.chat.asks import Ask, regroup
 from runtime.chat.models import ChatModels
 from runtime.data.queries import Query
-from runtime.progress import in_parts
+from runtime.progress import progress
 from runtime.seeds import random_stream
 
-_ORDERS_AT_ONCE = 8  # few enough that an engine still holds each picture's features in all three passes
-_AFFIRMED, _SURE = 0.8, 0.6  # the least probability of a condition, and of an answer against its whole list
-_MOST_WORDS = 3
-_LISTS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-_CONDITIONS = _LISTS["conditions"]  # the yes-or-no questions, one of which a topic's "if" needs affirmed first
-_QUESTIONS = [*_CONDITIONS.values(), *(topic["question"] for topic in _LISTS["topics"])]
+_APPLIES, _TRUE, _FALSE = 0.6, 0.95, 0.25  # P(yes): the least for a condition and an answer, the most for a wrong one
+_SURE = 0.7  # the least probability of an answer against its whole list
+_RIVALS = 6  # are checked, to find three that are false
+_FILE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+_TOPICS, _CONDITIONS, _CHECKS = _FILE["topics"], _FILE["conditions"], _FILE["checks"]
+_QUESTIONS = [*_CONDITIONS.values(), *_CHECKS.values(), *(topic["question"] for topic in _TOPICS)]
 
 INTERVIEW_PROMPTS = {
-    "condition": "{question} Answer yes or no.",
+    "condition": "Answer yes or no. {question}",
     "briefly": "{question} Answer with a single word.",
 } | {question: question for question in _QUESTIONS}  # a question's name is our wording of it
-
-_Topic = dict[str, Any]  # an entry of the file's "topics"
 
 
 def hold_interviews(
     models: ChatModels, generator: str, orders: list[Order], prompts: dict[str, str]
 ) -> list[list[Proposal]]:
-    """Put to each picture every question that applies to it and isn't held yet."""
-    proposals = []
-    for part in in_parts("Interviewing", orders, _ORDERS_AT_ONCE):
-        proposals += _interview(models, generator, part, prompts)
-    return proposals
+    return [
+        _Interview(models, generator, each, prompts).hold() for each in progress(orders, "Interviewing", unit=" images")
+    ]
 
 
 def cloze_ask(question: str, options: Sequence[str], image: Path | None, prompts: dict[str, str]) -> Ask:
@@ -50,55 +44,85 @@ def cloze_ask(question: str, options: Sequence[str], image: Path | None, prompts
     return Ask(prompts["briefly"].format(question=question), image, choices=choices)
 
 
-def _interview(
-    models: ChatModels, generator: str, orders: Sequence[Order], prompts: dict[str, str]
-) -> list[list[Proposal]]:
-    ask = functools.partial(models.ask, generator)
-    worded = {question: prompts[question].format() for question in _QUESTIONS}
-    needed = sorted({_CONDITIONS[topic["if"]] for topic in _LISTS["topics"] if "if" in topic})
-    conditions = [(order.image, text) for order in orders for text in needed]
-    yes_or_no = {text: prompts["condition"].format(question=worded[text]) for text in needed}
-    replies = ask([Ask(yes_or_no[text], image, choices=("No", "Yes")) for image, text in conditions])
-    met = {each for each, r in zip(conditions, replies, strict=True) if r.value and r.value[1] >= _AFFIRMED}
-    topics = [
-        [
-            topic | {"question": worded[topic["question"]]}
-            for topic in _LISTS["topics"]
-            if ("if" not in topic or (order.image, _CONDITIONS[topic["if"]]) in met)
-            and all(worded[topic["question"]] != query.question for query in order.held)
+@dataclass(frozen=True)
+class _Interview:
+    models: ChatModels
+    generator: str
+    order: Order
+    prompts: dict[str, str]
+
+    def hold(self) -> list[Proposal]:
+        """First the topics whose condition holds, and then follow-ups about the things that they found."""
+        yes = self._yes([self.prompts[text].format() for text in _CONDITIONS.values()])
+        met = {None} | {name for name, p in zip(_CONDITIONS, yes, strict=True) if p >= _APPLIES}
+        topics = [topic | {"thing": ""} for topic in _TOPICS if "of" not in topic and topic.get("if") in met]
+        proposals, follow_ups = self._propose(topics), []
+        for topic, found in zip(topics, proposals, strict=True):
+            if isinstance(found, Query):
+                follow_ups += [t | {"thing": found.options[0]} for t in _TOPICS if topic["options"] in t.get("of", ())]
+        proposals += self._propose(follow_ups)
+
+        answers = [query.options[query.answer] for query in self.order.held]
+        for i, each in enumerate(proposals):
+            if isinstance(each, Query) and any(_stems(each.options[0]) & _stems(answer) for answer in answers):
+                proposals[i] = "its answer is another query's"
+            elif isinstance(each, Query):
+                answers.append(each.options[0])
+        return proposals
+
+    def _propose(self, topics: list[dict[str, Any]]) -> list[Proposal]:
+        """An answer's rivals are first the words that are likelier without the picture, so that guessing doesn't pay."""
+        questions = [self.prompts[topic["question"]].format(thing=topic["thing"]) for topic in topics]
+        lists = list(map(self._options, topics, questions))
+        asks = [
+            cloze_ask(*pair, image, self.prompts)
+            for image in (self.order.image, None)
+            for pair in zip(questions, lists, strict=True)
         ]
-        for order in orders
-    ]
-    asked = [(order, topic) for order, own in zip(orders, topics, strict=True) for topic in own]
-    opened = [i for i, (_, topic) in enumerate(asked) if topic.get("open")]
-    texts = {i: prompts["briefly"].format(question=asked[i][1]["question"]) for i in opened}
-    written = ask([Ask(texts[i], asked[i][0].image, max_new_tokens=6) for i in opened])
-    answers = dict(zip(opened, map(_short_answer, written), strict=True))
-    options = {i: _options(topic, answers.get(i)) for i, (_, topic) in enumerate(asked) if answers.get(i) != ""}
-    weighed = ask([cloze_ask(asked[i][1]["question"], own, asked[i][0].image, prompts) for i, own in options.items()])
-    built = {i: _query(*asked[i], options[i], reply) for i, reply in zip(options, weighed, strict=True)}
-    return regroup((built.get(i, "no short answer") for i in range(len(asked))), topics)
+        weighed, candidates = regroup(self.models.ask(self.generator, asks), [topics, topics]), []
+        for words, seen, blind in zip(lists, *weighed, strict=True):
+            if seen.choice is None or blind.problem or max(seen.value) < _SURE:
+                candidates.append([])
+                continue
+            ranked = [word for _, word in sorted(zip(blind.value, words, strict=True), reverse=True)]
+            place = ranked.index(words[seen.choice])
+            likelier = random_stream(self.order.seed, *words).permutation(ranked[:place]).tolist()
+            candidates.append([ranked[place], *likelier, *ranked[place + 1 :]][: 1 + _RIVALS])
 
+        checks = []
+        for topic, words in zip(topics, candidates, strict=True):
+            check = self.prompts[_CHECKS[topic.get("check", "thing")]]
+            checks += [check.format(option=word, thing=topic["thing"]) for word in words]
+        return list(map(_query, questions, candidates, regroup(self._yes(checks), candidates)))
 
-def _short_answer(reply: Reply) -> str:
-    """Without its article and full stop, or empty if it isn't a short phrase."""
-    text = re.sub(r"^(an?|the) ", "", reply.text.lower().rstrip(". "))
-    usable = re.fullmatch(rf"[\w-]+( [\w-]+){{0,{_MOST_WORDS - 1}}}", text) and text not in _LISTS["non-answers"]
-    return text if usable and not reply.truncated else ""
-
-
-def _options(topic: _Topic, answer: str | None) -> list[str]:
-    """A written answer goes first, in place of the listed options that are a part or a longer form of it."""
-    listed = _LISTS["options"][topic["options"]].split()
-    if answer is None:
+    def _options(self, topic: dict[str, Any], question: str) -> list[str]:
+        """The topic's list. In an open one, the model's own short answer joins it, in place of any other form of it."""
+        listed = _FILE["options"][topic["options"]].split(", ")
+        if topic.get("open"):
+            ask = Ask(self.prompts["briefly"].format(question=question), self.order.image, max_new_tokens=6)
+            (reply,) = self.models.ask(self.generator, [ask])
+            own = re.sub(r"^(an?|the) ", "", reply.text.lower().rstrip(". "))
+            if re.fullmatch(r"[\w-]+( [\w-]+){0,2}", own) and not reply.truncated and own not in _FILE["vague"]:
+                return [own, *(word for word in listed if not _stems(word) & _stems(own))]
         return listed
-    return [answer, *(option for option in listed if option not in answer and answer not in option)]
+
+    def _yes(self, questions: list[str]) -> list[float]:
+        """P(yes) for each. Without a verdict it is 0.5, which neither affirms nor denies."""
+        texts = [self.prompts["condition"].format(question=question) for question in questions]
+        replies = self.models.ask(
+            self.generator, [Ask(text, self.order.image, choices=("No", "Yes")) for text in texts]
+        )
+        return [0.5 if reply.problem else reply.value[1] for reply in replies]
 
 
-def _query(order: Order, topic: _Topic, options: list[str], weighed: Reply) -> Proposal:
-    """Wrong options come from the unlikelier half of the list, since a likely one may be true too."""
-    if weighed.problem or weighed.value[answer := 0 if topic.get("open") else weighed.choice or 0] < _SURE:
+def _query(question: str, words: list[str], yes: list[float]) -> Proposal:
+    """`words` are the answer and then its rivals, or none."""
+    if not words or yes[0] < _TRUE:
         return "the generator is unsure"
-    unlikely = np.argsort(weighed.value, kind="stable")[:-1][: max(3, len(options) // 2)]
-    wrong = random_stream(order.seed, topic["question"]).permutation(unlikely)[:3]
-    return Query(topic["question"], tuple(options[i] for i in (answer, *wrong)), 0)
+    false = [word for word, p in zip(words[1:], yes[1:], strict=True) if p <= _FALSE]
+    return Query(question, (words[0], *false[:3]), 0) if len(false) >= 3 else "a wrong option may be true"
+
+
+def _stems(text: str) -> set[str]:
+    """What "ball" shares with "soccer balls", and "surfing" with "surfboard"."""
+    return {re.sub("(board)?(ing)?s?$", "", word) for word in text.split()} - {""}

@@ -270,9 +270,9 @@ def _check_models(s: Settings) -> None:
     for model in (*s.generators, s.judge):
         require_gpu(s.engine, [*Settings.generators, Settings.judge], model)
     for model in (*s.generators, s.judge):
-        if is_local := not split_endpoint(model):
+        if not split_endpoint(model):
             plan_workers(model, s)
-        if s.generator_style == "interview" and model in s.generators and not is_local:
+        elif s.generator_style == "interview" and model in s.generators:
             raise UserError(f"{model}: an interview needs a local model; use --generator-style quiz")
 
 

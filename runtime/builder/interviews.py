@@ -6,7 +6,7 @@ Asked yes or no, it must then affirm the right option and deny each wrong one. A
 import re
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,7 @@ INTERVIEW_PROMPTS = {
 def hold_interviews(
     models: ChatModels, generator: str, orders: list[Order], prompts: dict[str, str]
 ) -> list[list[Proposal]]:
-    return [
-        _Interview(models, generator, each, prompts).hold() for each in progress(orders, "Interviewing", unit=" images")
-    ]
+    return [_Interview(models, generator, order, prompts).hold() for order in progress(orders, "Interviewing")]
 
 
 def cloze_ask(question: str, options: Sequence[str], image: Path | None, prompts: dict[str, str]) -> Ask:
@@ -71,16 +69,12 @@ class _Interview:
         return proposals
 
     def _propose(self, topics: list[dict[str, Any]]) -> list[Proposal]:
-        """An answer's rivals are first the words that are likelier without the picture, so that guessing doesn't pay."""
+        """An answer's rivals are first the words that are likelier without the picture, so guessing doesn't pay."""
         questions = [self.prompts[topic["question"]].format(thing=topic["thing"]) for topic in topics]
-        lists = list(map(self._options, topics, questions))
-        asks = [
-            cloze_ask(*pair, image, self.prompts)
-            for image in (self.order.image, None)
-            for pair in zip(questions, lists, strict=True)
-        ]
-        weighed, candidates = regroup(self.models.ask(self.generator, asks), [topics, topics]), []
-        for words, seen, blind in zip(lists, *weighed, strict=True):
+        lists, candidates = list(map(self._options, topics, questions)), list[list[str]]()
+        asks = [cloze_ask(*pair, self.order.image, self.prompts) for pair in zip(questions, lists, strict=True)]
+        replies = self.models.ask(self.generator, asks + [replace(ask, image=None) for ask in asks])
+        for words, seen, blind in zip(lists, *regroup(replies, [asks, asks]), strict=True):
             if seen.choice is None or blind.problem or max(seen.value) < _SURE:
                 candidates.append([])
                 continue

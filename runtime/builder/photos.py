@@ -1,6 +1,5 @@
 """The photos of a folder that are worth training on, and why each of the others is left out."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TypeVar
 from runtime.data.copies import Fingerprint, Gallery, are_copies, take_fingerprint
 from runtime.data.images import find_images, in_threads
 from runtime.data.values import parse_text
-from runtime.errors import UserError, list_problems
+from runtime.errors import UserError, list_problems, warn
 from runtime.progress import progress
 from runtime.seeds import derive_seed
 
@@ -101,7 +100,7 @@ def fingerprint_benchmark(path: Path, images: Mapping[Path, str]) -> list[Finger
         try:
             return take_fingerprint(images[file], file)
         except UserError as error:
-            print(f"warning: can't exclude {images[file]}: {error}", file=sys.stderr)
+            warn(f"can't exclude {images[file]}: {error}")
             return None
 
     if missing := [f"{name}: {file} doesn't exist" for file, name in images.items() if not file.exists()]:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,6 @@ from runtime.manifest import MANIFEST, Manifest
 from runtime.migrations import adopt_built_files
 from runtime.progress import waiting
 from runtime.report.page import Card, Text, thumbnail, write_page
-from runtime.report.plots import as_png, new_figure
 from runtime.report.tables import Table
 from runtime.seeds import derive_seed, random_stream
 
@@ -92,9 +91,7 @@ class TrainingSetWriter:
             cause = "Only one distinct image has queries, so none is left for --val-out" if names else cause
             raise UserError("\n".join([*(each.text() for each in (queries_table, *listed)), cause]))
         for name in sorted(corrections.edited - set(selection.images)):
-            warn(
-                f"the edited row of {name} stays, though that photo is gone or left out; delete it if you don't want it"
-            )
+            warn(f"the edited row of {name} stays, though that photo is gone or left out; delete it if it is unwanted")
         sides = self._split(names, families)
         sides |= {families[name]: corrections.rows[name][0].file for name in sorted(corrections.edited & set(families))}
         counts, lines = {}, dict[str, str]()
@@ -123,9 +120,7 @@ class TrainingSetWriter:
         }
         with self._manifest.replacing(self.folder / "summary.json") as scratch:
             write_json(scratch, as_recorded(summary))
-        note = (
-            f"{reached:,} of {len(images):,} images reach τ. An image has {queries / (len(images) or 1):.1f} queries."
-        )
+        note = f"{reached:,} of {len(images):,} images reach τ. An image has {queries / len(values):.1f} queries."
         if corrections.edited:
             note += f" The rows of {len(corrections.edited):,} more count as edited, and stay as they are."
         quartiles = Table("Diversity", [list(spread), [f"{value:.3f}" for value in spread.values()]], [note])
@@ -136,7 +131,6 @@ class TrainingSetWriter:
                 scratch,
                 title=self._files[0].name,
                 lead="These queries are model-labelled, and some are wrong. Check them against the pictures.",
-                figure=("The diversity of each image's queries", _spread_plot(values, threshold)),
                 tables=tables,
                 sections={f"{len(cards)} of {len(lines):,} images": cards},
                 settings=settings,
@@ -187,9 +181,8 @@ class TrainingSetWriter:
         texts = []
         for query in row["queries"]:
             options = "\n".join(f"{letter}. {option}" for letter, option in query["options"].items())
-            texts.append(
-                Text(query["question"], options, {"answer": query["answer"], "by": query["generator"]}, [], [])
-            )
+            figures = {"answer": query["answer"], "by": query["generator"]}
+            texts.append(Text(query["question"], options, figures, [], []))
         return Card(f"{name}, V = {row['diversity']:.3f}", thumbnail(self._photos / name), texts)
 
     def _read_files(self) -> Corrections:
@@ -223,14 +216,3 @@ def _listed(left_out: list[LeftOut]) -> list[Table]:
     counts = ", ".join(f"{count:,} {reason}" for reason, count in Counter(each.reason for each in left_out).items())
     rows = [["photo", "reason", ""], *([each.image, each.reason, each.detail] for each in left_out[:_PRINTED_ROWS])]
     return [Table("Photos left out", rows, [f"In all: {counts}."])] if left_out else []
-
-
-def _spread_plot(values: Sequence[float], threshold: float) -> bytes:
-    figure = new_figure(5, 3.2)
-    axes = figure.subplots()
-    axes.hist(values, bins=20, range=(0, max(*values, threshold, 0.01) * 1.05))
-    axes.axvline(threshold, color="black", linestyle="--", label="τ")
-    axes.set(xlabel="diversity V", ylabel="images")
-    axes.locator_params("y", integer=True)
-    axes.legend()
-    return as_png(figure)

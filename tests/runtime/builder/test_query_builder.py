@@ -142,27 +142,51 @@ def test_what_cant_be_read_is_named_and_the_rest_is_kept():
     assert read_quiz(Reply("[" * 5000, problem="the reply isn't JSON")) == ["the reply isn't JSON"]
 
 
-def test_an_interview_follows_its_conditions_and_keeps_likely_words_out_of_the_wrong_options():
-    class Model:
-        def ask(self, _, asks):
-            return list(map(self.reply, asks))
+def interview(yes, seen, written="Okapi.", held=(), seed=0, prompts=INTERVIEW_PROMPTS, texts=None):
+    """The queries of a model that gives these words their P(yes) and weights. Blind, it prefers earlier words."""
 
-        def reply(self, ask):
-            if ask.choices == ("No", "Yes"):
-                return Reply(value=[0, 1] if "animal" in ask.text else [0.4, 0.6])
-            if not ask.choices:
-                return Reply("A brown dog." if "animal" in ask.text else "I can't tell, sorry.")
-            weights = np.array([{"Brown dog": 90, "Cat": 9, "Brown": 90}.get(each, 0.1) for each in ask.choices])
-            return Reply(value=list(weights / weights.sum()))
+    def reply(ask):
+        if ask.choices == ("No", "Yes"):
+            p = next((p for words, p in yes.items() if re.search(words, ask.text)), 0)
+            return Reply(problem="too long") if p is None else Reply(value=[1 - p, p])
+        if not ask.choices:
+            return Reply(written)
+        weights = np.array([seen.get(word, 1) if ask.image else 0.9**i for i, word in enumerate(ask.choices)])
+        return Reply(value=list(weights / weights.sum()))
 
-    held = [Query("What is the most common colour in the picture?", (), 0)]
+    def ask(_, asks):
+        (texts if texts is not None else []).extend(each.text for each in asks)
+        return list(map(reply, asks))
+
+    (proposals,) = hold_interviews(mock.Mock(ask=ask), "model", [Order(Path("a.png"), list(held), seed)], prompts)
+    return {each.question: each for each in proposals if isinstance(each, Query)}
+
+
+VEHICLE = "What vehicle is in the picture?"
+
+
+def test_an_interview_keeps_an_answer_that_is_affirmed_with_three_rivals_that_are_denied():
+    yes, seen, wrong = {"a vehicle|any bicycle": 1, "any bus": 0.3, "any car": None}, {"Bicycle": 99}, set()
     for seed in range(10):
-        (proposals,) = hold_interviews(Model(), "model", [Order(Path("a.png"), held, seed)], INTERVIEW_PROMPTS)
-        animal, colour = (each for each in proposals if isinstance(each, Query))
-        assert (animal.options[animal.answer], colour.options[colour.answer]) == ("brown dog", "brown")
-        assert not {"cat", "dog"} & set(animal.options) and not _flaw(animal) and not _flaw(colour)
-        rejected = Counter(each for each in proposals if isinstance(each, str))
-        assert rejected == {"no short answer": 2, "the generator is unsure": 2}
+        ((question, query),) = interview(yes, seen, seed=seed).items()
+        assert (question, query.options[query.answer]) == (VEHICLE, "bicycle") and not _flaw(query)
+        wrong |= set(query.options[1:])
+    assert wrong == {"truck", "train", "boat", "airplane"}  # the others that are likelier blind, and no word that isn't
+    assert not interview({"any bicycle": 1}, seen)  # the condition fails
+    assert not interview({"any bicycle": 0.9} | yes, seen)
+    assert not interview(yes | {"any (train|boat)": 0.5}, seen)
+    assert not interview(yes, {"Bicycle": 99, "Motorcycle": 90})
+
+
+def test_an_interview_takes_the_models_own_words_follows_them_up_and_asks_a_fact_once():
+    yes, seen = {"an animal|any okapi|the okapi brown": 1}, {"Okapi": 999, "Brown": 99}
+    queries = interview(yes, seen, "An okapi.")  # it is the main object too
+    answers = {question: query.options[query.answer] for question, query in queries.items()}
+    assert answers == {"What animal is in the picture?": "okapi", "What colour is the okapi?": "brown"}
+    assert not interview(yes, seen, held=queries.values())
+    assert not interview(yes, seen, "Okapi, I would think.")
+    sport = interview({"a person|surf": 1}, {"Surfing": 99, "Surfboard": 99})
+    assert list(sport) == ["What is someone doing?"]
 
 
 def test_photos_are_found_and_the_useless_ones_listed(tmp_path):
@@ -351,20 +375,12 @@ def test_one_file_rewords_the_generators_and_the_judge_and_serves_training_too(j
 
 
 def test_every_word_of_an_interview_can_be_replaced():
-    texts = []
-
-    def ask(_, asks):
-        texts.extend(each.text for each in asks)
-        return [
-            Reply("dog", [0, 1] if each.choices == ("No", "Yes") else [1] + [0] * len(each.choices[1:]))
-            for each in asks
-        ]
-
-    prompts = {name: f"q{i}" for i, name in enumerate(INTERVIEW_PROMPTS)}
+    prompts = {name: f"q{i} " + " ".join(re.findall("{.*?}", name)) for i, name in enumerate(INTERVIEW_PROMPTS)}
     prompts |= {"condition": "{question} ja?", "briefly": "{question} kurz"}
-    (first,) = hold_interviews(mock.Mock(ask=ask), "model", [Order(Path("a.png"), [], 0)], prompts)
-    assert all(re.fullmatch(r"q\d+ (ja\?|kurz)", text) for text in texts)
-    assert hold_interviews(mock.Mock(ask=ask), "model", [Order(Path("a.png"), first[1:], 0)], prompts) == [first[:1]]
+    yes = {r"q\d+ +ja|bicycle (red )?ja": 1}
+    queries = interview(yes, {"Bicycle": 99, "Red": 99}, prompts=prompts, texts=(texts := []))
+    assert all(re.fullmatch(r"q\d+ [a-z ]*(ja\?|kurz)", text) for text in texts)
+    assert list(queries) == [prompts[VEHICLE], prompts["What colour is the {thing}?"].format(thing="bicycle")]
 
 
 @pytest.mark.parametrize("name", ["summary.json", "report.html", "replies.jsonl", ".written.jsonl"])
@@ -643,14 +659,19 @@ def test_a_path_that_would_exclude_nothing_or_everything_is_an_error(benchmarks,
 
 def test_the_small_preset_interviews_a_local_model(models, tmp_path, monkeypatch):
     monkeypatch.setattr(cccaption, "load_embedder", lambda *_: lambda texts: np.eye(32)[: len(texts)])
-    for name in ("_SURE", "_AFFIRMED"):  # random weights are sure of nothing
-        monkeypatch.setattr(f"runtime.builder.interviews.{name}", 0)
+    for name, value in {"_SURE": 0, "_TRUE": 0, "_FALSE": 1, "_APPLIES": 2}.items():  # random weights know nothing
+        monkeypatch.setattr(f"runtime.builder.interviews.{name}", value)
     paint(tmp_path / "photos" / "red.png")
     tiny = ["--generators", models["idefics3"], "--judge", models["idefics3"], "--min-side", 8, "--set-size", 4]
-    run(tmp_path / "photos", "--preset", "small", "--out", tmp_path / "train.jsonl", *tiny)
+    judged, judge = [], cccaption._Builder._judge
+    monkeypatch.setattr(cccaption._Builder, "_judge", lambda *a, blind: judged.append(blind) or judge(*a, blind))
+    words = [tmp_path / "photos", "--preset", "small", "--out", tmp_path / "train.jsonl", *tiny]
+    run(*words)
     assert load_dataset(tmp_path / "train.jsonl").summary()["answers"] == dict.fromkeys("ABCD", 1)
     (counts,) = summary(tmp_path / "train.jsonl.work")["generators"].values()
-    assert "unrelated" not in counts  # the judge weighs the same words as the generator did
+    assert counts["kept"] == 4 and not judged  # it would only agree with itself
+    run(*words, "--judge", shutil.copytree(models["idefics3"], tmp_path / "another"))
+    assert judged == [False]
 
 
 def test_a_generator_that_writes_nothing_usable_is_an_error_with_the_counts(job):

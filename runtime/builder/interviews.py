@@ -17,9 +17,9 @@ from runtime.data.queries import Query
 from runtime.progress import progress
 from runtime.seeds import random_stream
 
-_APPLIES, _TRUE, _FALSE = 0.6, 0.95, 0.25  # P(yes): the least for a condition and an answer, the most for a wrong one
+_APPLIES, _TRUE, _FALSE = 0.6, 0.95, 0.1  # P(yes): the least for a condition and an answer, the most for a wrong one
 _SURE = 0.7  # the least probability of an answer against its whole list
-_RIVALS = 6  # are checked, to find three that are false
+_RIVALS = 8  # are checked, to find three that are false
 _FILE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 _TOPICS, _CONDITIONS, _CHECKS = _FILE["topics"], _FILE["conditions"], _FILE["checks"]
 _QUESTIONS = [*_CONDITIONS.values(), *_CHECKS.values(), *(topic["question"] for topic in _TOPICS)]

@@ -33,7 +33,7 @@ INTERVIEW_PROMPTS = {
 def hold_interviews(
     models: ChatModels, generator: str, orders: list[Order], prompts: dict[str, str]
 ) -> list[list[Proposal]]:
-    return [_Interview(models, generator, order, prompts).hold() for order in progress(orders, "Interviewing")]
+    return [_Interview(models, generator, o, prompts).hold() for o in progress(orders, "Interviewing", unit=" images")]
 
 
 def cloze_ask(question: str, options: Sequence[str], image: Path | None, prompts: dict[str, str]) -> Ask:

@@ -174,7 +174,7 @@ def test_an_interview_keeps_an_answer_that_is_affirmed_with_three_rivals_that_ar
     assert wrong == {"truck", "train", "boat", "airplane"}  # the others that are likelier blind, and no word that isn't
     assert not interview({"any bicycle": 1}, seen)  # the condition fails
     assert not interview({"any bicycle": 0.9} | yes, seen)
-    assert not interview(yes | {"any (train|boat)": 0.5}, seen)
+    assert not interview(yes | {"any (train|boat|motorcycle|tractor)": 0.2}, seen)
     assert not interview(yes, {"Bicycle": 99, "Motorcycle": 90})
 
 

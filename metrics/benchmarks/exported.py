@@ -29,8 +29,8 @@ def sidecar(image: Path) -> Path:
 
 
 def _digest(caption: str) -> str:
-    """Of its words, since an editor may change the spaces, the quotes and the spelling of accents."""
-    return row_digest(" ".join(re.findall(r"\w+", unicodedata.normalize("NFKC", caption))))
+    """Of its words, since an editor may change the spaces, the quotes, the capitals and the spelling of accents."""
+    return row_digest(" ".join(re.findall(r"\w+", unicodedata.normalize("NFKC", caption).casefold())))
 
 
 class Exported:
@@ -48,9 +48,12 @@ class Exported:
             self._over[folder] = list({*own, *(each for parent in above for each in self.over(parent))})
         return self._over[folder]
 
-    def has(self, text: object, image: Path) -> bool:
-        """A caption is still known after its file is renamed, or another row is edited."""
-        return isinstance(text, str) and any(_digest(text) in each.row_digests for each in self.over(image.parent))
+    def has(self, text: object, *files: Path) -> bool:
+        """A caption is still known after its `files` are renamed or linked to, or another row is edited."""
+        if not text or not isinstance(text, str):
+            return False
+        folders = {Path(find(file)).parent for file in files for find in (os.path.abspath, os.path.realpath)}
+        return any(_digest(text) in each.row_digests for folder in folders for each in self.over(folder))
 
 
 def plan_export(export: Export, folders: Iterable[Path], images: Iterable[Path]) -> dict[Path, list[Path]]:
@@ -62,8 +65,10 @@ def plan_export(export: Export, folders: Iterable[Path], images: Iterable[Path])
             files[sidecar(image)].append(image)
         else:
             inside = image.parents[: next(i for i, each in enumerate(image.parents) if each in tops) + 1]
-            folder = next((each for each in reversed(inside[:-1]) if _SPLIT.search(each.name)), inside[-1])
-            files[folder / METADATA[0]].append(image)
+            # `datasets` would load an image twice if its subfolder's own metadata and ours both listed it.
+            described = [each for each in inside[:-1] if any(os.path.lexists(each / name) for name in METADATA)]
+            splits = [each for each in reversed(inside[:-1]) if _SPLIT.search(each.name)]
+            files[[*described, *splits, inside[-1]][0] / METADATA[0]].append(image)
     shared = [f"{' and '.join(map(str, own))} would share {file.name}" for file, own in files.items() if own[1:]]
     if export == "sidecars" and shared:
         raise UserError(f"{list_problems(shared)}\nRename one of each, or use --export metadata")

@@ -144,10 +144,12 @@ def _describe(source: Source, image: Reference, fields: dict[str, Any]) -> None:
             questions.append(parse_question(query, source))
     names = ["caption", "text"] if fields.keys() & {"file_name", "filename"} else ["caption"]
     written, by_model = pick_field(fields, *names), fields.get("model") or fields.get("labels") == "model-labelled"
-    if written and not by_model and source.exported.has(written, image.path):
-        source.left_out[EXPORTED] += 1
-        written = None
-    descriptions = [parse_text(text, '"caption"') for text in parse_list(written) if text not in (None, "")]
+    descriptions = []
+    for text in [written] if source.exported.has(written, image.path, source.path) else parse_list(written):
+        if not by_model and source.exported.has(text, image.path, source.path):
+            source.left_out[EXPORTED] += 1
+        elif text not in (None, ""):
+            descriptions.append(parse_text(text, '"caption"'))
     for model, text in (fields.get("baselines") or {}).items():
         if text is not None:
             baselines[parse_text(model, "a baseline's name")] = parse_text(text, f"the caption by {model!r}")

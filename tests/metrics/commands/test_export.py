@@ -87,6 +87,18 @@ def test_the_datasets_library_loads_the_metadata(caption, photos, tmp_path, subf
         assert row["text"] == f'One is "{("red", "green", "blue")[pixel.index(max(pixel))]}".\n\nIt is plain.'
 
 
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_subfolder_with_metadata_of_its_own_isnt_described_twice(caption, photos, tmp_path, is_ours):
+    import datasets
+
+    run(*caption("metadata", data=photos / "trip"))
+    if not is_ours:
+        write(path := photos / "trip/metadata.jsonl", [row | {"text": "By me."} for row in read_lines(path)])
+    run(*caption("metadata", "Two"))
+    loaded = datasets.load_dataset("imagefolder", data_dir=str(photos), cache_dir=str(tmp_path / "cache"))
+    assert sorted(row["text"][:3] for row in loaded["train"]) == ["Two" if is_ours else "By "] * 2 + ["Two"]
+
+
 def test_edited_or_foreign_metadata_is_left_and_only_its_human_rows_count(caption, photos, capsys):
     theirs = write(photos / "metadata.csv", "file_name,text\nred.png,By me.\n")
     run(*caption("metadata"))
@@ -120,13 +132,20 @@ def test_an_exported_caption_is_known_however_it_is_reached_or_saved(caption, ph
     assert (
         (photos / "twin.txt").read_text() == (photos / "red.txt").read_text() == (photos / "link/far.txt").read_text()
     )
-    (photos / "red.txt").write_text("Ole\u0301 is “red”.\nIt is plain.", "utf-8-sig", newline="\r\n")
+    (photos / "red.txt").write_text("Ole\u0301 is “red”.\nit is plain.", "utf-8-sig", newline="\r\n")
     for suffix in ("png", "txt"):
         os.renames(photos / f"trip/blue.{suffix}", photos / f"sorted/sky.{suffix}")
     (tmp_path / "shortcut").symlink_to(photos / "trip")
     copy = shutil.copytree(photos, tmp_path / "copy")
-    for name in ("", "photos", "photos/trip", "photos/metadata.jsonl", "elsewhere", "shortcut", "copy"):
+    (tmp_path / "subset").mkdir()
+    for file in photos.glob("red.*"):
+        (tmp_path / "subset" / file.name).symlink_to(file)
+    write(tmp_path / "lists.jsonl", [{"image": "photos/red.png", "caption": [(photos / "twin.txt").read_text()]}])
+    names = ("", "photos", "photos/trip", "photos/metadata.jsonl", "elsewhere", "shortcut", "copy", "subset")
+    for name in (*names, "lists.jsonl"):
         assert descriptions(tmp_path / name) == {}, name
+    elsewhere, _ = read_benchmarks([photos / "metadata.jsonl"], tmp_path, image_root=tmp_path / "resized")
+    assert elsewhere and not any(each.descriptions for each in elsewhere)
     (copy / EXPORTS).unlink()
     assert len(descriptions(copy)["red"]) == 2
 

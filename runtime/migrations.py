@@ -124,12 +124,14 @@ def adopt_built_rows(
     summary_file = manifest.path.with_name("summary.json")
     if edited and (summary := read_record(summary_file, format=1)):
         names, present = {path.name for path in files}, {photo for own in files.values() for photo in own}
-        lost = sum(count for name, count in summary["files"].items() if Path(name).name in names) - len(present)
+        left_out = {each["image"] for each in summary["left_out"]}  # a row of one of these is the user's own
+        written = sum(count for name, count in summary["files"].items() if Path(name).name in names)
+        lost = written - len(present - left_out)
         came = {photo: path.lstat().st_ctime_ns for photo, path in find_photos().items()}
         built: float = summary_file.stat().st_ctime_ns
         if any(came.get(photo, 0) > built for photo in present):  # the folders were copied since
             built = math.inf
-        absent = came.keys() - present - {each["image"] for each in summary["left_out"]}
+        absent = came.keys() - present - left_out
         oldest = sorted((photo for photo in absent if came[photo] <= built), key=lambda photo: came[photo])
         rows[edited[0]] |= dict.fromkeys(oldest[: max(lost, 0)], UNKNOWN_ROW)
     manifest.record({path: file_digest(path) for path in old}, rows)

@@ -55,6 +55,8 @@ class Corrections:
             expected |= set(versions[0]).intersection(*versions)
             self._recorded[path] = versions[0]
         self.deleted = expected - self.rows.keys()
+        self.files = {photo: path for path, own in self._recorded.items() for photo in own}  # also of deleted rows
+        self.files |= {photo: rows[0].file for photo, rows in self.rows.items()}
         # These count as edited until a build gives the same row.
         self.unknown = {
             photo

@@ -66,7 +66,6 @@ def select_photos(
     if not usable:
         raise UserError(list_problems([f"{each.image}: {each.detail}" for each in left_out]) + "\nNo photo is usable")
 
-    # Validation takes the lowest of these same draws, so a higher limit never holds out a photo that was trained on.
     chosen = sorted(usable, key=lambda name: derive_seed(seed, name), reverse=True)[:limit]
     counts = {"found": len(names), "usable": len(usable), "chosen": len(chosen), "benchmark_images": len(benchmarks)}
     return Selection(sorted(chosen), sorted(left_out, key=lambda each: each.image), families, counts)

@@ -16,7 +16,7 @@ from runtime.data.queries import LETTERS, Query
 from runtime.data.rows import ROW_FORMAT
 from runtime.errors import UserError, warn
 from runtime.files import write_json
-from runtime.folders import as_recorded
+from runtime.folders import as_recorded, read_record
 from runtime.manifest import MANIFEST, Manifest
 from runtime.migrations import adopt_built_files
 from runtime.progress import waiting
@@ -92,8 +92,7 @@ class TrainingSetWriter:
             raise UserError("\n".join([*(each.text() for each in (queries_table, *listed)), cause]))
         for name in sorted(corrections.edited - set(selection.images)):
             warn(f"the edited row of {name} stays, though that photo is gone or left out; delete it if it is unwanted")
-        sides = self._split(names, families)
-        sides |= {families[name]: corrections.rows[name][0].file for name in sorted(corrections.edited & set(families))}
+        sides = self._split(names, families, corrections)
         counts, lines = {}, dict[str, str]()
         with waiting("Writing the training set"):
             for path in self._files:
@@ -139,12 +138,25 @@ class TrainingSetWriter:
         print(*(f"{count:,} images in {path}" for path, count in counts.items()), sep="\n")
         print(f"Report: {self.folder / 'report.html'}")
 
-    def _split(self, names: list[str], families: dict[str, str]) -> dict[str, Path]:
-        """The file of each family, so that the copies that --keep-similar lets through stay on one side."""
+    def _split(self, names: list[str], families: dict[str, str], corrections: Corrections) -> dict[str, Path]:
+        """The file of each family, so that the copies that --keep-similar lets through stay on one side.
+
+        Until another split is asked for, a photo keeps its side, or a model could be scored on what it was trained on.
+        """
+        sides = {families[name]: corrections.files[name] for name in names if name in corrections.files}
+        split = {"val_share": self._val_share, "seed": self._seed}
+        then = read_record(self.folder / "summary.json").get("settings", split)
+        if set(sides.values()) != set(self._files) or any(then[name] != split[name] for name in split):
+            sides = {}
+        sides |= {families[name]: corrections.files[name] for name in sorted(corrections.edited & set(families))}
+
         names = sorted(names, key=lambda name: derive_seed(self._seed, name), reverse=True)
         drawn = list(dict.fromkeys(families[name] for name in names))  # in the order in which --limit takes them
         size = min(max(1, round(self._val_share * len(drawn))), len(drawn) - 1)
-        return dict.fromkeys(drawn, self._files[0]) | dict.fromkeys(drawn[len(drawn) - size :], self._files[-1])
+        room = size - sum(sides.get(family) == self._files[-1] for family in drawn)
+        for place, family in enumerate([family for family in reversed(drawn) if family not in sides]):
+            sides[family] = self._files[-1] if place < room else self._files[0]
+        return sides
 
     def _lines(self, images: list[Labelled], path: Path, standing: dict[str, StoredRow]) -> dict[str, str]:
         """A `standing` row keeps its line. The others' options are shuffled, so that each letter is right as often."""

@@ -281,6 +281,25 @@ def test_corrections_to_the_releases_training_file_last(is_copied):
     assert {name: len(row["queries"]) for name, row in rows.items()} == {"2": 1, "3": 1, "new": 1}
 
 
+def test_a_row_that_was_moved_between_the_releases_files_stays_moved():
+    (first, *rest), held_out = read("built/train.jsonl"), read("built/val.jsonl")
+    write(Path("built/train.jsonl"), rest)
+    write(Path("built/val.jsonl"), [first, *held_out])
+    run(commands.BUILD)
+    assert read("built/train.jsonl") == rest and first in read("built/val.jsonl")
+
+
+def test_a_row_added_to_the_releases_file_hides_no_deleted_one():
+    record, (first, deleted, last) = read(path := "built/train.jsonl.work/summary.json"), read("built/train.jsonl")
+    paint(Path("photos/bare.png"))
+    record["left_out"].append({"image": "bare.png", "reason": "no query", "detail": "none passed"})
+    write(Path(path), json.dumps(record))
+    write(Path("built/train.jsonl"), rows := [first, last, first | {"image": "../photos/bare.png"}])
+    with commands.offline(endpoint):
+        run(commands.BUILD)
+    assert read("built/train.jsonl") == rows and deleted not in read("built/val.jsonl")
+
+
 @pytest.mark.parametrize("log", commands.LOCAL)
 def test_a_model_in_a_folder_isnt_loaded_for_saved_replies(log):
     for path in Path("model").iterdir():

@@ -593,6 +593,26 @@ def test_a_limit_pays_for_its_photos_alone_and_a_higher_one_keeps_them(job):
     assert len({tuple(select_photos(words[0], 8, False, limit=3, seed=seed).images) for seed in range(3)}) == 3
 
 
+def test_a_photo_keeps_its_side_of_the_split_until_another_split_is_asked_for(job):
+    server, words, sets = job
+    server.script = lambda text, _: ENTRY if text.startswith("Write") else re.search(r"([A-D])\. a dog", text)[1]
+
+    def build(*flags):
+        run(*words, "--attempts", 1, "--no-blind-test", "--val-out", sets / "val.jsonl", "--val-share", 0.4, *flags)
+        return images_in(sets / "train.jsonl"), images_in(sets / "val.jsonl")
+
+    train, val = build()
+    for count in (1, 3, 5, 7):
+        add_noise_photos(words[0], count)
+        (trained, held_out), (train, val) = (train, val), build()
+        assert trained <= train and held_out <= val and len(val) == round(0.4 * (3 + count))
+    for name in sorted(val)[1:]:
+        (words[0] / name).unlink()
+    assert build() == (train, {min(val)})
+    assert len(build("--val-share", 0.7)[1]) == 5
+    assert build("--val-share", 0.7) != build("--val-share", 0.7, "--seed", 2)
+
+
 def test_similar_photos_that_are_kept_stay_on_one_side_of_the_split(job):
     _, words, sets = job
     for colour in ("red", "green", "blue"):

@@ -590,7 +590,7 @@ class Settings(RunSettings):
     lora_rank: int = 0  # train low-rank adapters of this rank, and freeze the model; 0 trains all its weights
     weights: Weights = field(default_factory=dict, hash=False)  # of extra reward terms, by their names in rewards.py
     normalise_terms: bool = False  # normalise each reward term within its group before mixing them, as in GDPO
-    sub_captions: Unit = "sentences"  # judge whole sentences, or claims of one object, attribute or relation each
+    sub_captions: Unit = "sentences"  # judge whole sentences, claims of one fact each, or still shorter phrases
     judge_threshold: float = 0.5  # the correctness score that counts as even odds
     error_cost: float | None = None  # the share of correctness that each false sub-caption costs, in place of the mean
 

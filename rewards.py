@@ -16,7 +16,7 @@ from torch import Tensor
 
 from judges import CompletenessJudge, CorrectnessJudge, Judges, Verdict
 from runtime.cluster.loader import LoadedExample
-from runtime.data.claims import split_claims
+from runtime.data.claims import split_claims, split_phrases
 from runtime.data.queries import Query
 from runtime.data.sentences import gist, is_finished, sentences_as_written, split_sentences, without_unfinished
 from runtime.engine import Completion
@@ -24,7 +24,8 @@ from runtime.errors import UserError
 from runtime.run.figures import is_logged_figure
 from runtime.seeds import derive_seed, random_stream
 
-Unit = Literal["sentences", "claims"]  # what a sub-caption is
+Unit = Literal["sentences", "claims", "phrases"]  # what a sub-caption is
+_SPLIT = {"sentences": split_sentences, "claims": split_claims, "phrases": split_phrases}  # none gives exact repeats
 UNSCORED = Verdict(math.nan)  # evaluation's mark for a failed request. Any other NaN from a judge is an error
 
 
@@ -132,7 +133,7 @@ def check_terms(weights: dict[str, float]) -> None:
 
 def draw_sub_captions(caption: str, limit: int, seed: int, unit: Unit = "sentences") -> list[str]:
     """At most `limit` sub-captions, or all for 0. Judging the first few would leave the rest free to invent."""
-    sub_captions = split_claims(caption) if unit == "claims" else split_sentences(caption)  # without exact repeats
+    sub_captions = _SPLIT[unit](caption)
     if not 0 < limit < len(sub_captions):
         return sub_captions
     drawn = random_stream(seed).choice(len(sub_captions), limit, replace=False)
@@ -141,7 +142,7 @@ def draw_sub_captions(caption: str, limit: int, seed: int, unit: Unit = "sentenc
 
 def _judged_text(caption: Completion, unit: Unit) -> str:
     """Half a sentence makes no claim. Neither judge reads it, or it would be a place to invent for free."""
-    return without_unfinished(caption.text) if caption.truncated and unit == "claims" else caption.text
+    return without_unfinished(caption.text) if caption.truncated and unit != "sentences" else caption.text
 
 
 def score_groups(

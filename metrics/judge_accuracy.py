@@ -163,7 +163,7 @@ class JudgesSettings(ResultSettings, ChatSettings):
     alpha: float = 0.05
     soft_completeness: bool = False
     max_sub_captions: int = 5
-    sub_captions: Literal["sentences", "claims"] = "sentences"
+    sub_captions: Literal["sentences", "claims", "phrases"] = "sentences"
     judge_threshold: float = 0.5
     error_cost: float | None = None
     weights: Weights = dataclasses.field(default_factory=dict, hash=False)

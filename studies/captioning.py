@@ -8,6 +8,7 @@ from grpo import Settings
 from rewards import Group
 from runtime.cluster import Cluster
 from runtime.cluster.loader import Loader
+from runtime.cluster.placement import compute_dtype
 from runtime.data import Example
 from runtime.engine.models import ModelSpec, Prompt
 from runtime.engine.transformers_engine import TransformersEngine
@@ -17,9 +18,10 @@ from runtime.seeds import derive_seed
 def sample_groups(
     s: Settings, model: str, examples: list[Example], cluster: Cluster, loader: Loader, n: int, temperature: float
 ) -> Iterator[Group]:
-    """`n` captions of each image, in fp32 as `eval.py caption` would write them, to face all its queries."""
+    """`n` captions of each image, in the run's precision, to face all its queries."""
     spec = ModelSpec(model, s.max_pixels)
-    engine = TransformersEngine(spec, s.judge_context, spec.load(torch.float32).to(cluster.device))
+    weights = spec.load(torch.float32).to(cluster.device)
+    engine = TransformersEngine(spec, s.judge_context, weights, dtype=compute_dtype(s.precision))
     for items in loader.sweep(examples, [engine], label="Captioning"):
         seeds = [derive_seed("test", item.index) for item in items]
         prompts = [Prompt(s.prompt, item.picture) for item in items]

@@ -67,7 +67,7 @@ def random_caption(draw):
 
 
 @pytest.mark.parametrize("truncated", [False, True])
-@pytest.mark.parametrize("unit", ["sentences", "claims"])
+@pytest.mark.parametrize("unit", ["sentences", "claims", "phrases"])
 def test_the_correctness_judge_gets_every_word_that_the_completeness_judge_reads(unit, truncated):
     draw, read = random.Random(0), 0
     for _ in range(500):
@@ -78,7 +78,7 @@ def test_the_correctness_judge_gets_every_word_that_the_completeness_judge_reads
     assert read > 500
 
 
-@pytest.mark.parametrize("unit", ["sentences", "claims"])
+@pytest.mark.parametrize("unit", ["sentences", "claims", "phrases"])
 @pytest.mark.parametrize(
     "heading", [*WORDS, "Photo", "The main subject is a picture", "The object is a key and a photo"]
 )
@@ -86,7 +86,7 @@ def test_a_heading_that_names_a_thing_a_colour_or_a_number_is_judged(heading, un
     assert words([heading]) <= words(judged(f"## {heading}\nIt rains.", unit).rated)
 
 
-@pytest.mark.parametrize("unit", ["sentences", "claims"])
+@pytest.mark.parametrize("unit", ["sentences", "claims", "phrases"])
 def test_a_limit_leaves_every_sub_caption_within_reach(unit):
     text = "## Three elephants\n### Details\n## Road\nThere is a bus, a van and a cart. It is day.\n\n**A piano:** ..."
     drawn = {each for seed in range(40) for each in judged(text, unit, limit=2, seed=seed).rated}

@@ -2,6 +2,7 @@
 
 There are two cuts: between whole clauses, and in a list of noun phrases. There is no parser, so a cut needs a
 shape that is known to be safe, and even then none is made near a negation, a hedge, an "or" or a quotation.
+`split_phrases` gives up some of that safety, to cut what is still too long.
 """
 
 import re
@@ -9,6 +10,7 @@ import re
 from runtime.data.sentences import gist, is_finished, split_sentences
 
 _LONGEST = 600  # characters in a sentence that is cut, which keeps the time linear
+_CHECKABLE = 12  # words in a claim that `split_phrases` leaves as it is
 
 # Classes of words, and the noun phrases that they make.
 _COUNT = r"(?:several|many|multiple|various|(?:a )?few|two|three|four|five|six|[1-9]\d*)"
@@ -37,9 +39,10 @@ _PRESENT = r"""(?x:visible|present|seen|placed|positioned|situated|parked|arrang
 _IS_THERE = re.compile(rf"(?:{_IS} (?:be |also )*)?(?:(?:{_PRESENT}|stand|sit|lie|rest)\b|{_AT} (?:the|it|front)\b)")
 
 # Nothing is cut near these, as it is unknown how far they reach.
+_DENIAL = r"""(?x:n['’]t\b | \b(?:no|not|none|nothing|nowhere|never|neither|nor|zero|0|cannot|without|lack\w*|absen\w+
+    |missing|except|instead)\b)"""
 _DOUBT = re.compile(
-    r"""(?ix)["“(\\] | (?<!\w)['‘] | n['’]t\b | (?<!items)[ ]like\b | \b(?:no|not|none|nothing|nowhere|never|neither
-    |nor|zero|0|any|cannot|without|free|lack\w*|absen\w+|missing|except|instead|than|hardly|barely|scarcely|less
+    rf"""(?ix){_DENIAL} | ["“(\\] | (?<!\w)['‘] | (?<!items)[ ]like\b | \b(?:any|free|than|hardly|barely|scarcely|less
     |only|or|either|if|unless|whether|when|because|(?:al)?though|may|might|could|would|should|must|maybe|perhaps
     |\w*likely|possibl\w+|potential\w*|probably|presumably|apparently|seem\w*|appears?|suggest\w*|indicat\w+
     |think|says?|reads?|that|which|who|what|where|how|between|both|together|respectively|once|until)\b"""
@@ -74,6 +77,7 @@ _STATEMENT = re.compile(  # it starts with its own subject, unlike "I believe th
     rf"(?i)(?:{_WHERE}, )?(?:(?={_ARTICLE} |h(?:is|er) |its ){_THING}(?: {_WHERE})?"
     rf"(?: of {_THING})?|it|s?he|they) {_VERB} "
 )
+_JOINT = re.compile(rf"(?i)[,;.](?!\d)| (?:and|which|who) |\b(?:{_SEEN}|in {_IMAGE})\b")  # where phrases meet
 
 
 def split_claims(text: str) -> list[str]:
@@ -83,6 +87,20 @@ def split_claims(text: str) -> list[str]:
         if not _GREETING.fullmatch(gist(sentence)):
             for claim in _claims(sentence):
                 found.setdefault(gist(claim), claim)
+    return list(found.values())
+
+
+def split_phrases(text: str) -> list[str]:
+    """The claims, with each long one cut at its joints even if that leaves fragments. A denial stays whole.
+
+    A small judge says yes to nearly any long claim, so a run-on sentence would be a safe place to invent.
+    """
+    found: dict[str, str] = {}
+    for claim in split_claims(text):
+        is_whole = len(claim.split()) <= _CHECKABLE or re.search(_DENIAL, claim, re.IGNORECASE)
+        for phrase in [claim] if is_whole else _JOINT.split(claim):
+            if gist(phrase):
+                found.setdefault(gist(phrase), phrase.strip())
     return list(found.values())
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -34,6 +35,9 @@ def quick_attention(
 
 def keep_freed_memory() -> None:
     """glibc hands each large tensor's memory back to the system, so that every step pays for fresh pages again."""
+    # In bf16, PyTorch and oneDNN would each keep a kernel for the last 1,024 shapes, which come to gigabytes.
+    for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, -1)

@@ -65,7 +65,7 @@ def _captions(step: Step, s: grpo.Settings) -> Stage:
     for c, caption in enumerate(step.group.captions, 1):
         rows.append([f"C{c}", f"{len(caption.tokens)}{', cut off' * caption.truncated}", caption.text])
     lead = f"Asked “{s.prompt}”, the policy π writes G = {s.group_size} captions. They differ only by chance."
-    if s.sub_captions == "claims":
+    if s.sub_captions != "sentences":
         lead += " If one is cut off, neither judge reads its unfinished sentence."
     return Stage("Sample the captions", "grpo.Trainer.rollout", lead, rows)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import grpo
-from metrics.audit import label_queries, likely_inventions
+from metrics.audit import label_queries
 from metrics.benchmarks.reading import UNPACK_COCO, read_coco, require_images
 from metrics.benchmarks.references import Reference
 from metrics.results.folder import Result, read_result, write_result
@@ -41,7 +41,6 @@ ARMS: dict[str, dict[str, Any]] = {
 Arm = Literal["base", "dual", "completeness", "correctness", "shuffled"]
 
 _TOKENS = 192  # for a scored caption, whatever the limit was in training
-_WRONG = 10  # wrong options come from this many classes that suit the scene, or the scene alone would answer
 _FIXED = "out seed data val_data image_root preset check plan processes shuffle_rewards"
 
 
@@ -96,11 +95,12 @@ def _photos(study: Study) -> tuple[list[Example], list[Reference]]:
     references = [each for each in references if each.objects]
     held_out = references[3::4] if study.dev else _read(study.data, study.test)
     references = [each for each in references if each not in held_out]
+    classes = {name for each in references for name in _objects(each)}
     training = []
-    for each, absent in zip(references, likely_inventions(references), strict=True):
-        if len(absent) < 3:
+    for each in references:
+        if len(classes - _objects(each)) < 3:
             raise UserError(f"{each.name} lacks under three of the other training photos' classes; give more photos")
-        training.append(Example(each.name, each.path, label_queries(each.path.name, _objects(each), absent[:_WRONG])))
+        training.append(Example(each.name, each.path, label_queries(each.path.name, _objects(each), classes)))
     if study.photos:
         training = [training[i] for i in random_stream("photos").permutation(len(training))[slice(*study.photos)]]
     if not (training and held_out):

@@ -1,6 +1,6 @@
 import pytest
 
-from runtime.data.claims import split_claims
+from runtime.data.claims import split_claims, split_phrases
 from runtime.data.sentences import without_unfinished
 
 CUP, FORK, BOWL = "There is a cup.", "There is a fork.", "There is a bowl."
@@ -158,3 +158,21 @@ def test_degenerate_runs_keep_the_last_claim(unit):
 )
 def test_an_unfinished_sentence_is_dropped(text, kept):
     assert without_unfinished(text) == kept
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("A man in a hat, smiling, holds a kite.", ["A man in a hat, smiling, holds a kite."]),
+        (
+            "In this image we can see a boy who is holding a 2.5 kg bat and behind him there is a dog which is asleep.",
+            ["a boy", "is holding a 2.5 kg bat", "behind him", "a dog", "is asleep"],
+        ),
+        (
+            "The long street in front of the old town hall has NO cars, buses and trucks on it.",
+            ["The long street in front of the old town hall has NO cars, buses and trucks on it."],
+        ),
+    ],
+)
+def test_phrases_cut_only_a_long_claim_that_denies_nothing(text, expected):
+    assert split_phrases(text) == expected

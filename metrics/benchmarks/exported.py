@@ -12,7 +12,7 @@ from typing import Literal
 
 from runtime.data.images import find_file
 from runtime.errors import UserError, list_problems, warn
-from runtime.files import as_lines, write_text
+from runtime.files import as_lines, read_lines, write_text
 from runtime.manifest import MANIFEST, Manifest, row_digest
 
 Export = Literal["sidecars", "metadata"]
@@ -84,19 +84,27 @@ def write_export(files: Mapping[Path, list[Path]], folders: Iterable[Path], capt
         if not (own := {name: text for name, text in found.items() if text is not None}):
             continue
         path = file.parent.resolve() / file.name
-        if file.name in METADATA:  # `datasets` refuses a folder that has it in two formats
-            rivals = [path.with_name(name) for name in METADATA]
-            content = as_lines([{"file_name": name, "text": text} for name, text in own.items()])
-        else:  # trainers read only one line of a sidecar
-            rivals, content = [path], " ".join(own[images[0].name].split()) + "\n"
+        # `datasets` refuses a folder that has its metadata in two formats.
+        rivals = [path.with_name(name) for name in METADATA] if file.name in METADATA else [path]
         # A linked folder has its own manifest, since it can be read without the folder that links to it.
         manifest = manifest_of(next(each for each in file.parents if each in tops or each.is_symlink()).resolve())
         known = [manifest, *earlier.over(file.parent)]
         if others := [each for each in rivals if os.path.lexists(each) and not any(m.is_ours(each) for m in known)]:
             warn(f"{others[0]} is left as it is, since this command didn't write it, or it was edited since")
             continue
+        count += len(own)
+        if file.name in METADATA:
+            own = _earlier_rows(path) | own
+            content = as_lines([{"file_name": name, "text": text} for name, text in own.items()])
+        else:  # trainers read only one line of a sidecar
+            content = " ".join(own[images[0].name].split()) + "\n"
         rows = {name: _digest(text) for name, text in own.items()}
         manifest.record({path: hashlib.sha256(content.encode()).hexdigest()}, {path: rows})
         write_text(path, content)
-        count += len(own)
     print(f"Exported {count:,} captions to the images' folders.")
+
+
+def _earlier_rows(metadata: Path) -> dict[str, str]:
+    """An image that gets no caption this time, as under `--limit`, keeps the one that it has."""
+    rows = read_lines(metadata) if metadata.exists() else []
+    return {row["file_name"]: row["text"] for row in rows if (metadata.parent / row["file_name"]).is_file()}

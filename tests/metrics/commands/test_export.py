@@ -99,6 +99,16 @@ def test_a_subfolder_with_metadata_of_its_own_isnt_described_twice(caption, phot
     assert sorted(row["text"][:3] for row in loaded["train"]) == ["Two" if is_ours else "By "] * 2 + ["Two"]
 
 
+def test_an_export_of_fewer_images_keeps_the_other_rows_but_for_deleted_images(caption, photos):
+    run(*caption("metadata"))
+    (photos / "trip/blue.png").unlink()
+    run(*caption("metadata", "Two"), "--limit", 1)
+    rows = read_lines(photos / "metadata.jsonl")
+    assert {row["file_name"] for row in rows} == {"red.png", "trip/grön.v2.jpg"}
+    assert sorted(row["text"][:3] for row in rows) == ["One", "Two"]
+    assert descriptions(photos) == {}
+
+
 def test_edited_or_foreign_metadata_is_left_and_only_its_human_rows_count(caption, photos, capsys):
     theirs = write(photos / "metadata.csv", "file_name,text\nred.png,By me.\n")
     run(*caption("metadata"))

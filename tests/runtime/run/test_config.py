@@ -30,7 +30,7 @@ def test_flags_override_the_file_which_overrides_its_preset(tmp_path, encoding):
     (file := tmp_path / "run.toml").write_bytes(text.encode(encoding))
     s, chosen = read("--config", file, "--lr", "0.5", "--no-freeze-vision")
     changes = {"data": Path("é.jsonl"), "lr": 0.5, "group_size": 7, "trackers": ("wandb",), "freeze_vision": False}
-    assert s == replace(grpo.PRESETS["small"], **changes, weights={"form": 0.25, "a": 2})
+    assert s == replace(grpo.PRESETS["small"], **changes, weights={"form": 0.3, "a": 2})
     assert chosen == {*changes, "preset", "weights"}
     assert read(f"--config={file}", "--weights", "b", "-0.5", "form", "0")[0].weights == {"form": 0, "a": 2, "b": -0.5}
 
@@ -65,7 +65,7 @@ def test_a_second_weights_or_config_adds_to_the_first(tmp_path):
 
 def test_a_weight_leaves_the_presets_other_terms_in_any_command(monkeypatch):
     monkeypatch.setattr("sys.argv", ["eval.py judges", "--weights", "mine", "1"])
-    assert parse_flags(lambda *_: grpo.PRESETS["small"], "").weights == {"form": 0.25, "mine": 1}
+    assert parse_flags(lambda *_: grpo.PRESETS["small"], "").weights == {"form": 0.3, "mine": 1}
 
 
 def test_a_tilde_is_the_home_folder_in_a_file_and_in_any_commands_flags(tmp_path, monkeypatch):

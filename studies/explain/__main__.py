@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import grpo
+from runtime.cluster.placement import check_node
 from runtime.errors import UserError, user_errors
 from runtime.files import write_text
 from runtime.folders import claimed, read_record
@@ -76,6 +77,7 @@ def main(words: list[str] | None = None) -> None:
     description = "Show one step of GRPO number by number. Without --preset, small models earn the paper's reward."
     s, chosen = read_command_line(_defaults, description, words)
     refuse_flags(chosen, _FIXED, "This shows one plain step on two images, in one process and from a uniform sampler")
+    check_node(dataclasses.replace(s, processes=1), grpo.PRESETS, chosen)
     explain(s)
 
 

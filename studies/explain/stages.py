@@ -14,6 +14,12 @@ from runtime.report.tables import Table
 from sampler import inclusion_probabilities, query_outcomes
 from studies.explain.watch import Question, Step
 
+_UNITS = {
+    "sentences": "sentences",
+    "claims": "claims: rules cut its sentences at lists and clauses, and reword the pieces (--sub-captions)",
+    "phrases": "phrases: rules cut its sentences into claims, and the long claims into fragments (--sub-captions)",
+}
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -121,14 +127,13 @@ def _correctness(step: Step, s: grpo.Settings) -> Stage:
             formula = f"(1 − {s.error_cost:g})^({' + '.join(errors)})"
         result = f"{formula} = {score.correctness:.4f}" if score.ratings else "0, as it has no sub-caption to judge"
         working.append(f"correctness(C{c}) = {result}")
-    lead = f"A caption's sub-captions are its {s.sub_captions}. "
+    lead = f"A caption's sub-captions are its {_UNITS[s.sub_captions]}. "
     lead += f"Where it has more than {s.max_sub_captions}, that many are drawn. " * bool(s.max_sub_captions)
     lead += "A score is P(Yes). " if s.correctness_style == "yesno" else "Grades 1 to 5 are worth 0 to 1 of a score. "
     lead += f"--judge-threshold then divides its odds by {t:g} / {1 - t:g}. " * (t != 0.5)
     if s.error_cost:
-        lead += (
-            "In place of Eq. 6's mean, correctness is (1 − cost)^Σ max(1, words / 10) × (1 − score) (--error-cost). "
-        )
+        lead += f"In place of Eq. 6's mean, each error takes {s.error_cost:g} of what is left (--error-cost). "
+        lead += "So correctness is (1 − cost)^errors, where errors = Σ max(1, words / 10) × (1 − score). "
     else:
         lead += "Correctness is the mean score (Eq. 6). "
     lead += "The judge can be wrong, and the policy learns from its verdicts all the same."

@@ -32,6 +32,10 @@ DEPARTURES = {
     "correctness_style": "score",
 }
 BARE = {"beta": 0, "divide_by_std": False, "loss_norm": "constant", "completeness_style": "letter"}
+SMALL = {
+    name: getattr(grpo.PRESETS["small"], name)
+    for name in ("alpha", "soft_completeness", "sub_captions", "max_sub_captions", "error_cost", "weights")
+}
 NUMBER = r"-?\d+(?:\.\d+)?"
 
 
@@ -85,7 +89,7 @@ def standardised(values, s):
     return [(each - statistics.mean(values)) / std for each in values], 2e-4 / std * (len(set(values)) > 1) + 1e-4
 
 
-@pytest.mark.parametrize("changes", [{}, DEPARTURES, BARE], ids=["paper", "departures", "bare"])
+@pytest.mark.parametrize("changes", [{}, SMALL, DEPARTURES, BARE], ids=["paper", "small", "departures", "bare"])
 def test_each_number_follows_from_those_above_it(s, changes, capsys, monkeypatch):
     def generate(*arguments, real=Engine.generate):
         return [
@@ -115,7 +119,7 @@ def test_each_number_follows_from_those_above_it(s, changes, capsys, monkeypatch
     for query, (c, row) in itertools.product(drawn, enumerate(answers)):
         score, reason = outcomes[query["query"]][c], row[query["query"]].partition(" ")[2]
         assert right[query["query"]] == query["answer"]
-        if c == 1 or (c == 3 and s.sub_captions == "claims"):
+        if c == 1 or (c == 3 and s.sub_captions != "sentences"):
             assert (score, reason) == (0, "(nothing to read)")
         elif not s.soft_completeness:
             assert reason[1:-1] in "wxyz" and score == (reason == f"({query['answer']})")
@@ -123,7 +127,7 @@ def test_each_number_follows_from_those_above_it(s, changes, capsys, monkeypatch
 
     # Correctness
     judged = [row for row in ratings if row["score"] != "not drawn"]
-    assert len(ratings) - len(judged) == 1 and prompts[1].endswith(judged[0]["sub-caption"])
+    assert len(ratings) - len(judged) == bool(s.max_sub_captions) and prompts[1].endswith(judged[0]["sub-caption"])
     assert all(judged[0][f"P({row['option']})"] == row["probability"] for row in grades)
     assert result["the first score"] == float(judged[0]["score"])
     for row in judged:
@@ -194,6 +198,13 @@ def test_the_default_reward_is_the_papers_whatever_small_is(monkeypatch):
     (default, small), paper = seen, grpo.PRESETS["paper"]
     assert default.reward_rules == paper.reward_rules and small.reward_rules == grpo.PRESETS["small"].reward_rules
     assert (default.soft_completeness, default.judge_threshold, default.normalise_terms) == (False, 0.5, False)
+
+
+def test_the_papers_models_are_refused_without_a_gpu(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr("studies.explain.__main__.explain", pytest.fail)
+    with pytest.raises(UserError, match="no GPU"):
+        main(["--preset", "paper"])
 
 
 def test_a_small_update_moves_the_captions_with_their_advantages(s):

@@ -58,8 +58,7 @@ def _train(folder: Path, size: _Size, engine: str, cuda_graphs: bool) -> dict[st
     write_lines(folder / "train.jsonl", [{"image": f"{i}.png", "queries": [query]} for i in range(_IMAGES)])
     shared: dict[str, Any] = dict.fromkeys(["policy", "completeness_judge", "correctness_judge"], str(folder / "model"))
     shared |= {"data": folder / "train.jsonl", "images_per_step": _IMAGES, "engine": engine, "precision": "bf16"}
-    # A random model fails the judges' probe. It never finishes a sentence, and claims are cut only from finished ones.
-    shared |= {"force": True, "sub_captions": "sentences", "soft_completeness": True, "alpha": 0.5}
+    shared |= {"force": True, "soft_completeness": True, "alpha": 0.5}  # a random model fails the judges' probe
 
     full = shared | {"out": folder / "run", "processes": 1, "keep_checkpoints": 1, "activation_checkpointing": True}
     full |= {"max_pixels": size.side**2, "max_new_tokens": size.sampled_tokens, "lr": 1e-4}

@@ -1,1 +1,1 @@
-"""Scores of captions, with one file for each metric. Only eval.py and studies/ use this folder."""
+"""Scores of captions, with one file for each metric. Training doesn't use this folder."""

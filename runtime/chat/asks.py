@@ -84,8 +84,8 @@ def object_schema(**properties: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-def list_schema(items: dict[str, Any], most: int | None = None) -> dict[str, Any]:
-    return {"type": "array", "items": items} | ({} if most is None else {"maxItems": most})
+def list_schema(items: dict[str, Any], most: int) -> dict[str, Any]:
+    return {"type": "array", "items": items, "maxItems": most}
 
 
 def regroup(flat: Iterable[Any], groups: Iterable[Sequence[Any]]) -> list[list[Any]]:

@@ -6,7 +6,7 @@ from statistics import fmean
 from metrics.commands.comparing import CompareSettings, compare
 from metrics.results.folder import Result
 from metrics.results.intervals import OVERALL, estimate
-from runtime.files import write_text
+from runtime.files import write_bytes, write_text
 from runtime.report.plots import as_png, new_figure
 from runtime.report.tables import Table
 from runtime.seeds import random_stream
@@ -23,7 +23,7 @@ def write_report(out: Path, greedy: Results, sampled: Results) -> None:
         _compare(out / f"{decoding}-against-completeness", arms, ["completeness", "dual"])
     _compare(out / "sampled-against-cooler-base", sampled, [COOLER_BASE, "dual"])
     if "base" in greedy:
-        (out / "arms.png").write_bytes(_plot({"Greedy": greedy, "Sampled": sampled}))
+        write_bytes(out / "arms.png", _plot({"Greedy": greedy, "Sampled": sampled}))
         write_text(out / "captions.md", _drawn_captions(greedy).markdown())
         print(f"Plot: {out / 'arms.png'}\nCaptions: {out / 'captions.md'}")
 

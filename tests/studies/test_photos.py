@@ -73,7 +73,8 @@ def test_the_listed_splits_share_no_photo_and_are_picked_from_cocos_own(tmp_path
 
 @pytest.mark.slow
 def test_arms_from_several_commands_meet_in_one_report(study, tmp_path):
-    study(arms=("base", "dual"), seeds=(0, 1))
+    study(arms=("base",))  # with nothing to compare yet
+    study(arms=("dual",), seeds=(0, 1))
     study(arms=("completeness", "correctness", "shuffled"), seeds=(0, 1))
     out = tmp_path / "out"
     for other in ("dual-1", "completeness-0", "correctness-0", "shuffled-0"):

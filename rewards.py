@@ -82,14 +82,21 @@ def mix(completeness: float, correctness: float, alpha: float) -> float:
 
 
 def form(caption: Completion) -> float:
-    """The share of a caption's sentences, of at least two, that are prose and new. A cut-off halves it."""
+    """The share of a caption's sentences, of at least two, that are prose and new. A cut-off halves it.
+
+    A new sentence makes a new claim, in new words. A policy that learns to reuse its words loops when decoded greedily.
+    """
     sentences = sentences_as_written(caption.text)
-    prose, said = 0, set[str]()
+    prose, said, worded = 0, set[str](), set[tuple[str, ...]]()
     for sentence in sentences:
         claims = {gist(claim) for claim in split_claims(sentence)}
-        if claims - said and is_finished(sentence) and 7 <= len(sentence.split()) <= 35 and sentence.count(",") < 4:
+        words = gist(sentence).split()
+        runs = {tuple(words[i : i + 3]) for i in range(len(words) - 2)}
+        is_new = claims - said and not runs & worded
+        if is_new and is_finished(sentence) and 7 <= len(sentence.split()) <= 35 and sentence.count(",") < 4:
             prose += 1
         said |= claims
+        worded |= runs
     return prose / max(2, len(sentences)) * (0.5 if caption.truncated else 1)
 
 

@@ -91,7 +91,7 @@ def form(caption: Completion) -> float:
     for sentence in sentences:
         claims = {gist(claim) for claim in split_claims(sentence)}
         words = gist(sentence).split()
-        runs = {tuple(words[i : i + 3]) for i in range(len(words) - 2)}
+        runs = {tuple(words[i : i + 4]) for i in range(len(words) - 3)}
         is_new = claims - said and not runs & worded
         if is_new and is_finished(sentence) and 7 <= len(sentence.split()) <= 35 and sentence.count(",") < 4:
             prose += 1

@@ -110,7 +110,7 @@ def caption_pairs(image: str, objects: Collection[str], invention: str) -> dict[
     prose = Text(f"{first} The same picture also includes {_listed(things[half:])}.")
     return {
         "invented_in_run_on": (run_on(things), run_on([*things[:place], false, *things[place:]])),
-        "invented_in_sentence": (prose, Text(f"{prose.text} The same picture also includes {false}.")),
+        "invented_in_sentence": (prose, Text(f"{prose.text} Close to them there is {false}.")),
         "object_swapped": (run_on(things), run_on([*things[:-1], false])),
         "detail_removed": (run_on(things), run_on(things[:-1])),
         "sentence_repeated": (prose, Text(f"{prose.text} {first}")),

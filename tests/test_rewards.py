@@ -133,7 +133,7 @@ FIRST, SECOND = "A red bus waits at the corner. ", "Two people are about to get 
         (FIRST + SECOND + FIRST, False, 2 / 3),
         ("In this image we can see a cup. The same picture also shows a cup.", False, 0.5),
         ("In the picture we can see a cup. In the picture, we can see a fork.", False, 0.5),
-        ("In the picture we can see a cup. The picture also has a silver fork.", False, 1),
+        ("In the picture we can see a cup. In the picture there is a silver fork.", False, 1),
         (FIRST + SECOND + "Behind the two of them there is a", True, 1 / 3),
         (FIRST + "A cup, a fork, a bowl, a pot, a pan.", False, 0.5),
         (FIRST + "A cup" + " and a cup" * 12 + ".", False, 0.5),

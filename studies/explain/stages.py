@@ -153,7 +153,7 @@ def _rewards(step: Step, s: grpo.Settings) -> Stage:
     lead += "".join(f" --weights adds {weight:g} × {name}." for name, weight in s.weights.items())
     if "form" in s.weights:
         lead += " That is good sentences / max(2, sentences), halved for a caption that was cut off. A good one is "
-        lead += "finished, makes a new claim, shares no three words in a row with an earlier one, and has 7 to 35 "
+        lead += "finished, makes a new claim, shares no four words in a row with an earlier one, and has 7 to 35 "
         lead += "words and under four commas."
     return Stage("Mix the reward", "rewards.mix, rewards.score_groups", lead, rows, working)
 

@@ -33,9 +33,9 @@ DEPARTURES = {
 }
 BARE = {"beta": 0, "divide_by_std": False, "loss_norm": "constant", "completeness_style": "letter"}
 SMALL = {
-    name: getattr(grpo.PRESETS["small"], name)
-    for name in ("alpha", "soft_completeness", "sub_captions", "max_sub_captions", "error_cost", "weights")
+    name: getattr(grpo.PRESETS["small"], name) for name in ("alpha", "soft_completeness", "sub_captions", "weights")
 }
+SMALL["max_sub_captions"] = 0  # the other cases draw three
 NUMBER = r"-?\d+(?:\.\d+)?"
 
 

@@ -126,7 +126,7 @@ def main(
     for part in parts:
         for precision in ("fp32",) if part == "gradient" else precisions:
             with tempfile.TemporaryDirectory() as folder:
-                s = replace(base, out=Path(folder), freeze_vision=part != "trained", precision=precision)
+                s = replace(base, out=Path(folder), freeze_vision=part in ("frozen", "packing"), precision=precision)
                 if part == "gradient":
                     result = in_own_process(compare_gradients, s, paths[0])
                 elif part == "packing":

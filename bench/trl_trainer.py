@@ -94,9 +94,9 @@ def compare_gradients(s: grpo.Settings, photo: Path) -> dict[str, Any]:
     del trainer
 
     spec, cluster, picture = ModelSpec(s.policy, s.max_pixels), Cluster(), load_picture(photo, s.max_pixels)
-    spec.banned_ids = []  # TRL's log-probs leave the image placeholders in
-    models = Models(Policy(spec, cluster), Policy(spec, cluster, trainable=False), {})
     (context,) = spec.encode([Prompt(s.prompt, picture)])
+    spec.banned_ids = []  # TRL's log-probs leave the image placeholders in. Encoding, above, needs their list
+    models = Models(Policy(spec, cluster), Policy(spec, cluster, trainable=False), {})
     captions = [Completion(picture, context, tokens, "", [0.0] * len(tokens), False) for tokens in sampled]
     groups = [Group(LoadedExample(0, turn, Example("", photo, ()), picture), captions, [], 0) for turn in range(2)]
     gradients: list[dict[str, Any]] = []

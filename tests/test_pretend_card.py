@@ -88,6 +88,14 @@ def test_the_other_presets_ways_train(s, models, loaded, family, changes):
     assert step["grad_norm"] > 0 and step["logprob_gap"] < 0.05
 
 
+def test_a_run_keeps_the_precision_of_the_device_that_it_began_on(s):
+    grpo.train(s)
+    with pretend_card():
+        assert grpo.resumed_settings(s, grpo.PRESETS).precision == "fp32"
+        assert grpo.resumed_settings(replace(s, out=s.out / "new"), grpo.PRESETS).precision == "bf16"
+    assert grpo.resumed_settings(replace(s, precision="fp32"), grpo.PRESETS).precision == "fp32"
+
+
 def test_a_plan_that_doesnt_fit_stops_the_run_or_with_force_warns_once(s, capsys):
     def run(s):
         check_node(s, {s.preset: s})

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -136,8 +137,12 @@ def _require_room(s: Workload, role: str, name: str, prompt: int | None, context
         )
 
 
+def default_precision() -> Literal["bf16", "fp32"]:
+    return "bf16" if torch.cuda.is_available() else "fp32"
+
+
 def compute_dtype(precision: str | None) -> torch.dtype:
-    return torch.bfloat16 if precision == "bf16" or (precision is None and torch.cuda.is_available()) else torch.float32
+    return torch.bfloat16 if (precision or default_precision()) == "bf16" else torch.float32
 
 
 def transformers_engine(plan: EnginePlan, policy: Policy) -> TransformersEngine:

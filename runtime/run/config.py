@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import typeguard
 
+from runtime.cluster.placement import default_precision
 from runtime.data.rows import read_toml
 from runtime.errors import UserError, warn
 from runtime.folders import refuse_changes
@@ -66,6 +67,8 @@ def resumed_settings(s: _S, presets: Mapping[str, RunSettings]) -> _S:
     """For a program, which has chosen all that differs from its preset and all that isn't part of the experiment."""
     record, usual = begun_config(s.out), presets.get(s.preset, type(s)()).experiment()
     chosen = {name: value for name, value in vars(s).items() if name not in usual or usual[name] != value}
+    if not record:  # a new run records its device's default by name, and so keeps it on another machine
+        s = _overridden(s, {"precision": vars(s)["precision"] or default_precision()})
     return _held_to(record, _taken_over(s, record, chosen))
 
 

@@ -20,9 +20,12 @@ from metrics.results.report import write_thumbnails
 from metrics.results.runs import training_of
 from runtime.cluster import Cluster
 from runtime.cluster.loader import Loader
+from runtime.cluster.placement import default_precision
 from runtime.data import Example
 from runtime.errors import UserError, user_errors
 from runtime.files import write_text
+from runtime.folders import as_recorded, refuse_changes
+from runtime.run.record import begun_config
 from runtime.seeds import derive_seed, random_stream
 from studies.captioning import sample_groups
 from studies.coco_queries import training_lines
@@ -67,9 +70,11 @@ class Study:
 def run(study: Study, preset: grpo.Settings) -> None:
     out = study.out / "dev" if study.dev else study.out
     training, held_out = _photos(study)
-    s = dataclasses.replace(preset, data=out / "queries.jsonl")
-    with study_folder(study.out, "photos", {}):  # each run has its own lock, and guards its own experiment
-        write_text(out / "queries.jsonl", training_lines(out / "queries.jsonl", training))
+    s = dataclasses.replace(preset, data=out / "queries.jsonl", precision=preset.precision or default_precision())
+    with study_folder(study.out, "photos", {}):  # each run has its own lock, so arms can train side by side
+        queries = training_lines(out / "queries.jsonl", training)
+        _refuse_other_recipes(out, s, queries)
+        write_text(out / "queries.jsonl", queries)
 
     scores = "scores" if study.dev else f"scores-{study.test}"
     if "base" in study.arms:
@@ -87,6 +92,20 @@ def run(study: Study, preset: grpo.Settings) -> None:
     write_report(out / scores, greedy, sampled | ({COOLER_BASE: cooler["base"]} if cooler else {}))
 
 
+def _refuse_other_recipes(out: Path, s: grpo.Settings, queries: str) -> None:
+    """The report pools all of a folder's runs, so they may differ only in their arm and their seed."""
+    for arm, changes in ARMS.items():
+        recipe = s.experiment() | {"epochs": s.epochs, "steps": s.steps} | changes
+        del recipe["seed"]
+        for folder in out.glob(f"{arm}-*"):
+            if config := begun_config(folder):
+                refuse_changes(folder, config["settings"], as_recorded(recipe))
+                if (out / "queries.jsonl").exists() and (out / "queries.jsonl").read_text("utf-8") != queries:
+                    raise UserError(
+                        f"{folder} trained on other photos; restore --data, --train and --photos, or use another --out"
+                    )
+
+
 def _photos(study: Study) -> tuple[list[Example], list[Reference]]:
     """The training photos with their queries, and the held-out ones with their labels."""
     references = [
@@ -94,7 +113,8 @@ def _photos(study: Study) -> tuple[list[Example], list[Reference]]:
     ]
     references = [each for each in references if each.objects]
     held_out = references[3::4] if study.dev else _read(study.data, study.test)
-    references = [each for each in references if each not in held_out]
+    scored = {each.path.resolve() for each in held_out}  # our lists overlap val2017
+    references = [each for each in references if each.path.resolve() not in scored]
     classes = {name for each in references for name in _objects(each)}
     training = []
     for each in references:
@@ -104,7 +124,7 @@ def _photos(study: Study) -> tuple[list[Example], list[Reference]]:
     if study.photos:
         training = [training[i] for i in random_stream("photos").permutation(len(training))[slice(*study.photos)]]
     if not (training and held_out):
-        raise UserError(f"{study.data} leaves {len(training)} photos to train on and {len(held_out)} to score")
+        raise UserError(f"{study.data} has {len(held_out)} photos to score, and {len(training)} others to train on")
     return training, held_out
 
 
@@ -126,6 +146,7 @@ def _read(coco: Path, split: str) -> list[Reference]:
 def _score(s: grpo.Settings, model: str, references: list[Reference], temperature: float, folder: Path) -> None:
     """Score one caption of each photo, unless the `folder` has that result."""
     captioning = {"prompt": s.prompt, "max_pixels": s.max_pixels, "max_new_tokens": _TOKENS, "temperature": temperature}
+    captioning["precision"] = s.precision
     data = f"{derive_seed(*(f'{each.name}{sorted(_objects(each))}' for each in references)):x}"
     name = model if model == s.policy else Path(model).parent.name
     result = Result(folder, OBJECTS, name, {}, data, [], {}, captioning=captioning, run=training_of(model))

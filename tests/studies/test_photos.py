@@ -103,11 +103,31 @@ def test_tuning_stays_on_training_photos_and_never_shows_stale_scores(study, tmp
     study(**tuning)
     assert [[each.name for each in examples] for examples in sampled] == [["train2017-4.png"]] * 2
     assert "train2017-4" not in (out / "queries.jsonl").read_text()
-    study({"steps": 2}, **tuning)
-    assert len(sampled) == 4
     shutil.rmtree(out / "dual-0")
     study({"prompt": "Say."}, **tuning)
-    assert len(sampled) == 6
+    assert len(sampled) == 4
+
+
+@pytest.mark.slow
+def test_a_folders_arms_share_one_recipe(study, tmp_path):
+    study(arms=("completeness",), seeds=(0,))
+    queries = (tmp_path / "out" / "queries.jsonl").read_text()
+    for training, flag in (({"lr": 0.5}, "--lr"), ({"steps": 2}, "--steps"), ({"precision": "bf16"}, "--precision")):
+        with pytest.raises(UserError, match=f"(?s)completeness-0 holds a different experiment.*{flag}"):
+            study(training, arms=("dual",))
+    with pytest.raises(UserError, match="completeness-0 trained on other photos"):
+        study(arms=("dual",), photos=(0, 4))
+    assert (tmp_path / "out" / "queries.jsonl").read_text() == queries and not (tmp_path / "out" / "dual-0").exists()
+
+
+def test_no_scored_photo_is_trained_on_where_the_splits_overlap(tmp_path):
+    listed = {name: (Path(photos.__file__).parent / "ids" / f"{name}.txt").read_text() for name in ("train", "test")}
+    train, test = ([f"{int(each):012}.jpg" for each in text.split()[:4]] for text in listed.values())
+    lay_out(tmp_path, "val2017", dict(zip(train + test, [["dog"], ["cat"], ["cow"], ["bus"]] * 2, strict=True)))
+    training, held_out = photos._photos(photos.Study(tmp_path, train="val2017", test="test"))
+    assert {each.name for each in training} == set(train) and {each.name for each in held_out} == set(test)
+    with pytest.raises(UserError, match="8 photos to score, and 0 others to train on"):
+        photos._photos(photos.Study(tmp_path, train="train"))
 
 
 def test_the_study_keeps_out_of_a_folder_of_other_files(study, tmp_path):

@@ -11,6 +11,7 @@ from runtime.data.repeats import repeats_itself
 from runtime.data.sentences import sentences_as_written
 
 PERSON = "person"  # nearly every caption names one, and rightly, so it would only dilute both measures
+_TABLE = "dining table"  # any table or desk counts as one, so it is the commonest false object
 
 
 def measure(text: str, truncated: bool, reference: Reference) -> Item:
@@ -26,6 +27,7 @@ def _objects(item: Item, words: int) -> Item:
     ratios: dict[str, tuple[float, float]] = {
         "recall": (len(named & truth), len(truth)),
         "false_objects": (len(named - truth), len(named)),
+        "false_without_tables": (len(named - truth - {_TABLE}), len(named - {_TABLE})),
         LENGTH: (words, 1),
     }
     return dataclasses.replace(item, ratios=ratios)

@@ -75,7 +75,7 @@ def run(study: Study, flags: list[str]) -> None:
         s = dataclasses.replace(s, steps=None)
     changed = {name: value for name, value in sorted(vars(s).items()) if value != getattr(shared, name)}
     name = study.name or "-".join(re.findall(r"(?:[\w.]|-(?=\d))+", str(changed)))[:200] or _BASELINE
-    names = {name, *(final.parents[1].name for final in study.out.glob("runs/*/seed-*/final"))}
+    names = {name} | _finished_arms(study.out)
     if study.baseline and study.baseline not in names:
         raise UserError(f"--baseline {study.baseline} is no arm of {study.out}, which has {', '.join(sorted(names))}")
 
@@ -89,6 +89,7 @@ def run(study: Study, flags: list[str]) -> None:
         grpo.train(dataclasses.replace(s, seed=seed, out=study.out / "runs" / name / f"seed-{seed}"), RULE_JUDGES)
 
     arms = []
+    names |= _finished_arms(study.out)  # another may have trained alongside
     for name in sorted(names, key=lambda name: (name != (study.baseline or _BASELINE), len(name), name)):
         finals = sorted((study.out / "runs" / name).glob("seed-*/final"))
         pools = pool_seeds([read_run(final.parent) for final in finals])
@@ -96,6 +97,10 @@ def run(study: Study, flags: list[str]) -> None:
         arms += [Arm(name if len(pools) == 1 else f"{name}: {pool.name}", pool.runs) for pool in pools]
     print()
     write_run_comparison(study.out / "compare", arms)
+
+
+def _finished_arms(out: Path) -> set[str]:
+    return {final.parents[1].name for final in out.glob("runs/*/seed-*/final")}
 
 
 def main() -> None:

@@ -92,6 +92,7 @@ def _held_to(record: dict[str, Any], s: _S) -> _S:
     if not record:
         return s
     then = _recorded(record, type(s))
+    s = _overridden(s, {"precision": vars(s)["precision"] or then["precision"]})  # None leaves the choice open
     # A model is known by its content. For a run that recorded none, that is what its recorded name holds today.
     models, models_now = record["experiment"].get("models") or identities(then), identities(vars(s))
     free = _NOT_TAKEN_OVER | {name for name in models if models[name] == models_now[name]}

@@ -89,6 +89,7 @@ def test_a_new_run_from_the_same_seed_gives_the_releases_result():
     changes = {name: Path(path) for name, path in paths.items()} | {"val_data": None, "force": True}
     grpo.train(grpo.Settings(**config["settings"] | changes))
     del config["experiment"]["val_data"]
+    config["experiment"]["precision"] = "fp32"  # which the release left unnamed
     assert_ends_as_the_release_did(Path("new"))
     assert_kept(read("new/config.json"), config, "config.json")
     state = "checkpoints/step-000002/state.json"

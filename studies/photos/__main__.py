@@ -94,16 +94,19 @@ def run(study: Study, preset: grpo.Settings) -> None:
 
 def _refuse_other_recipes(out: Path, s: grpo.Settings, queries: str) -> None:
     """The report pools all of a folder's runs, so they may differ only in their arm and their seed."""
+    stored = out / "queries.jsonl"
+    has_other_photos = stored.exists() and stored.read_text("utf-8") != queries
     for arm, changes in ARMS.items():
         recipe = s.experiment() | {"epochs": s.epochs, "steps": s.steps} | changes
         del recipe["seed"]
         for folder in out.glob(f"{arm}-*"):
-            if config := begun_config(folder):
-                refuse_changes(folder, config["settings"], as_recorded(recipe))
-                if (out / "queries.jsonl").exists() and (out / "queries.jsonl").read_text("utf-8") != queries:
-                    raise UserError(
-                        f"{folder} trained on other photos; restore --data, --train and --photos, or use another --out"
-                    )
+            if not (config := begun_config(folder)):
+                continue
+            refuse_changes(folder, config["settings"], as_recorded(recipe))
+            if has_other_photos:
+                raise UserError(
+                    f"{folder} trained on other photos; restore --data, --train and --photos, or use another --out"
+                )
 
 
 def _photos(study: Study) -> tuple[list[Example], list[Reference]]:

@@ -44,7 +44,7 @@ def test_a_class_counts_once_and_people_not_at_all():
     item = measure("A man has a dog. " + "There is a cat. " * 5, False, reference)
     assert (item.ratios["recall"], item.ratios["false_objects"], item.ratios["repeats"]) == ((1, 2), (1, 2), (1, 1))
     cut = OBJECTS.cut(item, 5).ratios
-    assert (cut["recall"], cut["false_objects"], cut["length"]) == ((1, 2), (0, 1), (5, 1))
+    assert cut == {"recall": (1, 2), "false_objects": (0, 1), "false_without_tables": (0, 1), "length": (5, 1)}
     ratios = measure("A dog and a cat are on a desk.", False, reference).ratios
     assert (ratios["false_objects"], ratios["false_without_tables"]) == ((2, 3), (1, 2))
 
